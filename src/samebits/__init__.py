@@ -1,0 +1,25 @@
+"""Inference and evaluation for language models, with the same bits every time."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from samebits.errors import SamebitsError
+
+if TYPE_CHECKING:
+    from samebits.llm import LLM
+    from samebits.request import CompletionOutput, RequestOutput, SamplingParams
+
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamebitsError", "SamplingParams"]
+
+_HOMES = {  # imported on first use, so that `samebits --help` is quick
+    "LLM": "llm",
+    "CompletionOutput": "request",
+    "RequestOutput": "request",
+    "SamplingParams": "request",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'samebits' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"samebits.{_HOMES[name]}"), name)

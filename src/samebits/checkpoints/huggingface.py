@@ -1,0 +1,125 @@
+"""Checkpoints as `transformers` saves them, in a folder or on the hub."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from huggingface_hub.utils import tqdm
+
+from samebits.checkpoints.safetensors_file import read_safetensors
+from samebits.checkpoints.source import Checkpoint, StoredTensors
+from samebits.errors import CheckpointError, first_line
+from samebits.tensors import Tensor
+
+_READERS = {"model.safetensors": read_safetensors}  # by the name of the unsharded file, the preferred first
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+
+Fetch = Callable[[str], Path | None]  # a file of the checkpoint, or None if it has no such file
+
+
+class _Quiet(tqdm):
+    """The small files need no progress bar, least of all when they are cached."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "disable": True})
+
+
+def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
+    path = Path(model).expanduser()
+    if model and path.exists():
+        folder = path if path.is_dir() else path.parent
+        fetch = partial(_local_file, folder)
+    else:
+        folder = _download_small_files(model, revision)
+        fetch = partial(_hub_file, model, folder.name)
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(f"{model} is not a model: it has no config.json")
+    generation = folder / "generation_config.json"
+    open_tensors = partial(_open_tensors, model, folder, fetch, path if path.is_file() else None)
+    return Checkpoint(
+        model,
+        read_json(folder / "config.json"),
+        open_tensors,
+        read_json(generation) if generation.exists() else {},
+        folder,
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value
+
+
+def _download_small_files(model: str, revision: str | None) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"], tqdm_class=_Quiet
+            )
+        )
+    except HFValidationError:
+        raise CheckpointError(f"unknown model {model!r}: there is no such folder, and it is not a hub name") from None
+    except Exception as error:  # the hub's client raises many kinds, which vary between its releases
+        raise CheckpointError(
+            f"unknown model {model!r}: there is no such folder, and the hub did not give it ({first_line(error)})"
+        ) from None
+
+
+def _local_file(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).is_file() else None
+
+
+def _hub_file(model: str, commit: str, name: str) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=commit))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:
+        raise CheckpointError(f"could not download {name} of {model}: {first_line(error)}") from None
+
+
+def _open_tensors(model: str, folder: Path, fetch: Fetch, named: Path | None) -> StoredTensors:
+    for whole, read in _READERS.items():
+        index = folder / f"{whole}.index.json"
+        shards = _shard_names(index) if index.is_file() else []
+        if named and named.suffix == Path(whole).suffix and named.name not in shards:
+            return StoredTensors(read(named), (named,))
+        if not named and (folder / whole).is_file():  # as in transformers, a whole file wins over shards
+            shards = []
+        if shards:
+            return _join_shards(model, shards, fetch, read)
+        if file := fetch(whole):
+            return StoredTensors(read(file), (file,))
+    raise CheckpointError(f"{model} has no weights: there is no {' or '.join(_READERS)}, nor an index of shards")
+
+
+def _shard_names(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(n, str) and n == Path(n).name for n in places.values()):
+        raise CheckpointError(f"{index} must have a weight_map that names files in its own folder")
+    return sorted(set(places.values()))
+
+
+def _join_shards(
+    model: str, names: list[str], fetch: Fetch, read: Callable[[Path], dict[str, Tensor]]
+) -> StoredTensors:
+    files, tensors = [], dict[str, Tensor]()
+    for name in names:
+        file = fetch(name)
+        if file is None:
+            raise CheckpointError(f"{model} lacks the shard {name}, which its index lists")
+        shard = read(file)
+        if repeated := tensors.keys() & shard.keys():
+            raise CheckpointError(f"the tensor {min(repeated)} is in {name} and in another shard of {model}")
+        files.append(file)
+        tensors |= shard
+    return StoredTensors(tensors, tuple(files))

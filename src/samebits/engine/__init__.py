@@ -1,0 +1,1 @@
+"""The one generation loop: schedule, run, record."""

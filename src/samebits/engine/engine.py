@@ -1,0 +1,76 @@
+"""The generation loop. Everything that needs the model's predictions is a Sequence in it."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from samebits.config import EngineConfig
+from samebits.engine.allocator import Allocator
+from samebits.engine.pages import PagePool
+from samebits.engine.runner import Runner
+from samebits.engine.scheduler import Scheduler
+from samebits.engine.sequence import Sequence
+from samebits.engine.sizing import size_engine
+from samebits.models.decoder import Decoder
+
+
+class Engine:
+    """Not safe for two threads at once."""
+
+    def __init__(self, decoder: Decoder, config: EngineConfig) -> None:
+        self.spec, self.sizing = decoder.spec, size_engine(decoder.spec, decoder.ops, config)
+        self._runner = Runner(decoder, self.sizing.step, self.sizing.pages, self.sizing.max_length)
+        self.pool = PagePool(self.sizing.pages, self.sizing.spare_pages, self._runner.copy_page)
+        allocator = Allocator(self.pool, self.spec.window, config.enable_prefix_caching)
+        self.scheduler = Scheduler(allocator, self.sizing.step, self.spec.switch)
+        self.statistics = self.scheduler.statistics
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, sequence: Sequence, parent: Sequence | None = None) -> None:
+        """With a parent, the sequence continues the parent's computed tokens and shares their pages."""
+        if not sequence.finished:
+            self.scheduler.add(sequence, parent)
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence now, and free its pages."""
+        sequence.finished = True
+        self.scheduler.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Run one batch. Returns the sequences that were in it."""
+        try:
+            return self._step()
+        except BaseException:  # such as Ctrl-C, which may land between any two updates of the books
+            self._start_afresh([*self.scheduler.running, *self.scheduler.waiting])
+            raise
+
+    def _step(self) -> list[Sequence]:
+        batch = self.scheduler.schedule()
+        if not batch:
+            return []
+        predictions = iter(self._runner.run(batch))
+        self.statistics.steps += 1
+        for work in batch:  # before any sequence observes, since one may then fork or remove another
+            self.scheduler.complete(work)
+        for sequence, _, end in batch:
+            for prediction in list(islice(predictions, max(0, end - sequence.next_row))):
+                if sequence.finished:
+                    break
+                sequence.next_row += 1
+                if prediction is None:
+                    sequence.fail(f"the model's logits are not finite at token {sequence.next_row}")
+                else:
+                    sequence.observe(prediction)
+            if sequence.finished:
+                self.scheduler.remove(sequence)
+        return [work.sequence for work in batch]
+
+    def _start_afresh(self, sequences: Iterable[Sequence]) -> None:
+        self.scheduler.running.clear()
+        self.scheduler.waiting.clear()
+        self.pool.reset()
+        for sequence in sequences:
+            if not sequence.finished:
+                sequence.fail("the engine was interrupted")

@@ -1,0 +1,184 @@
+"""An ordinary request in the engine: its samples, when each stops, and what each returns."""
+
+import math
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from samebits.engine.sampling import Sampler
+from samebits.engine.sequence import Draw, Prediction, Sequence
+from samebits.engine.sizing import Sizing
+from samebits.errors import RequestError
+from samebits.inputs.detokenizer import Detokenizer
+from samebits.inputs.text import Tokenizer
+from samebits.request import CompletionOutput, Logprob, Request, RequestOutput, digest
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a request needs to know of the model and the engine."""
+
+    vocab_size: int
+    end_ids: frozenset[int]
+    sizing: Sizing
+    tokenizer: Tokenizer | None
+
+    def check(self, request: Request) -> None:
+        ids, params, limit = request.prompt_token_ids, request.params, self.sizing.max_length
+        if not ids:
+            raise RequestError("the prompt is empty")
+        if len(ids) + (params.max_tokens != 0) > limit:
+            source = "the KV cache has room for" if self.sizing.limited_by_cache else "the context is"
+            raise RequestError(
+                f"the prompt is too long: it has {len(ids):,} tokens, and {source} {limit:,}, output included"
+            )
+        self.check_ids("the prompt", ids)
+        self.check_ids("stop_token_ids", params.stop_token_ids)
+        self.check_ids("logit_bias", params.logit_bias or ())
+        if params.stop and self.tokenizer is None:
+            raise RequestError("stop strings need a tokenizer, and this model has none")
+
+    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{name} has the token id {token}, outside the vocabulary of {self.vocab_size:,}")
+
+
+def best_tokens(scores: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the largest scores, best first, with ties to the lowest."""
+    count = min(count, len(scores))
+    candidates = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
+
+
+class Sample(Sequence):
+    """One continuation of a prompt. The first sample of a request also scores the prompt, if that was asked for."""
+
+    def __init__(self, context: Context, request: Request, index: int) -> None:
+        prompt, params = request.prompt_token_ids, request.params
+        score_from = None if index else 1 if params.prompt_logprobs is not None else request.score_from
+        super().__init__(prompt, (score_from or len(prompt)) - 1, generates=params.max_tokens != 0)
+        self._context, self._params, self._index, self._prompt_length = context, params, index, len(prompt)
+        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else context.end_ids)}
+        self._sampler = Sampler(params, prompt, index, self._stop_ids)
+        self.detokenizer = context.tokenizer and Detokenizer(
+            context.tokenizer, prompt, params.skip_special_tokens, params.stop, params.include_stop_str_in_output
+        )
+        self.prompt_logprobs: list[float] = []
+        self.prompt_alternatives: list[dict[int, Logprob]] = []
+        self.logprobs: list[float] = []
+        self.alternatives: list[dict[int, Logprob]] = []
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+        self.error: str | None = None
+        self.wants_logits = bool(params.logprobs or (params.prompt_logprobs and not index))
+        if self.next_row >= self.rows:
+            self.finish("length")
+
+    @property
+    def text(self) -> str:
+        """As much as is final. It only ever grows."""
+        return self.detokenizer.stable_text if self.detokenizer else ""
+
+    def draw(self) -> Draw | None:
+        return self._sampler.draw(self.tokens)
+
+    def observe(self, prediction: Prediction) -> None:
+        if self.next_row >= self._prompt_length:
+            self._append(prediction)
+            return
+        self.prompt_logprobs.append(prediction.logprob)
+        if self._params.prompt_logprobs is not None:
+            self.prompt_alternatives.append(self._alternatives(prediction, self._params.prompt_logprobs))
+        if self.next_row == self.rows:
+            self.finish("length")
+
+    def fail(self, reason: str) -> None:
+        self.error = reason
+        self.finish("error")
+
+    def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
+        self.finished, self.finish_reason, self.stop_reason = True, reason, stop_reason
+        if self.detokenizer:
+            self.detokenizer.close()
+
+    def output(self) -> CompletionOutput:
+        token_ids = self.tokens[self._prompt_length :]
+        return CompletionOutput(
+            index=self._index,
+            text=self.text,
+            token_ids=token_ids,
+            cumulative_logprob=math.fsum(self.logprobs),
+            logprobs=None if self._params.logprobs is None else list(self.alternatives),
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            seed=self._params.seed if self._params.is_sampled else None,
+            digest=digest(token_ids, self.logprobs),
+            token_logprobs=np.array(self.logprobs, np.float32),
+            error=self.error,
+        )
+
+    def _append(self, prediction: Prediction) -> None:
+        params, token, sizing = self._params, prediction.token, self._context.sizing
+        self.tokens.append(token)
+        self.logprobs.append(prediction.logprob)
+        if params.logprobs is not None:
+            self.alternatives.append(self._alternatives(prediction, params.logprobs))
+
+        stop, is_stop_id = None, token in self._stop_ids
+        if self.detokenizer and (not is_stop_id or params.include_stop_str_in_output):
+            stop = self.detokenizer.push(token, may_stop=len(self.logprobs) > params.min_tokens)
+        if is_stop_id:
+            self.finish("stop", token if token in params.stop_token_ids else None)
+        elif stop:
+            self.finish("stop", stop)
+        elif len(self.logprobs) == params.max_tokens:
+            self.finish("length")
+        elif len(self.tokens) == sizing.max_length and sizing.limited_by_cache:
+            self.fail(f"the output outgrew the KV cache, which has room for {sizing.max_length:,} tokens")
+        elif len(self.tokens) == sizing.max_length:
+            self.finish("length")
+
+    def _alternatives(self, prediction: Prediction, count: int) -> dict[int, Logprob]:
+        """The token itself, then the `count` best."""
+        entries = {prediction.token: (prediction.logprob, prediction.rank)}
+        if count and prediction.logits is not None:
+            best = best_tokens(prediction.logits, count if count > 0 else len(prediction.logits))
+            ranks = np.searchsorted(-prediction.logits[best], -prediction.logits[best]) + 1
+            entries |= zip(
+                best.tolist(), zip(prediction.logprobs(best).tolist(), ranks.tolist(), strict=True), strict=True
+            )
+        tokenizer = self._context.tokenizer
+        return {
+            token: Logprob(*entry, tokenizer.decode([token]) if tokenizer else None) for token, entry in entries.items()
+        }
+
+
+class Generation:
+    """A request and its samples. Add each of `samples` to the engine."""
+
+    def __init__(self, context: Context, request: Request, request_id: str) -> None:
+        context.check(request)
+        if request.params.is_sampled and request.params.seed is None:
+            request = replace(request, params=replace(request.params, seed=secrets.randbits(53)))  # exact in any JSON
+        self.request, self.request_id = request, request_id
+        self.samples = [Sample(context, request, index) for index in range(request.params.n)]
+
+    @property
+    def finished(self) -> bool:
+        return all(sample.finished for sample in self.samples)
+
+    def output(self) -> RequestOutput:
+        first, request = self.samples[0], self.request
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=request.prompt,
+            prompt_token_ids=list(request.prompt_token_ids),
+            prompt_logprobs=None if request.params.prompt_logprobs is None else [None, *first.prompt_alternatives],
+            outputs=[sample.output() for sample in self.samples],
+            finished=self.finished,
+            num_cached_tokens=first.cached or 0,
+            prompt_token_logprobs=np.array(first.prompt_logprobs, np.float32),
+        )

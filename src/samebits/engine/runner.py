@@ -1,0 +1,151 @@
+"""Turns scheduled work into a batch, runs the recorded program on it, and reads the predictions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits import numerics
+from samebits.engine.scheduler import StepLimits, Work
+from samebits.engine.sequence import Draw, Prediction, to_logprobs
+from samebits.models.batch import Batch
+from samebits.models.decoder import Decoder
+from samebits.models.positions import PositionEncoder
+from samebits.numerics import BLOCK
+from samebits.ops.interface import DRAW, EDIT, VERDICT, Buffer, Chunk, Kind, Program
+
+_FEWEST_EDITS = 4096
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """The capacities that a program is recorded for."""
+
+    tokens: int
+    predictions: int
+    edits: int  # 0 if no row draws
+
+
+@dataclass(frozen=True)
+class _Step:
+    program: Program
+    batch: Batch
+    targets: Buffer  # the token to assess in each wanted row, or -1 for the best
+    draws: Buffer
+    edits: Buffer
+    logits: Buffer
+    verdicts: Buffer
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, limits: StepLimits, pages: int, max_length: int) -> None:
+        self._decoder, self._ops, self._spec, self._limits = decoder, decoder.ops, decoder.spec, limits
+        self._cache = self._ops.kv_cache(pages, len(self._spec.layers), self._spec.kv_heads, self._spec.head_size)
+        self._table_size = limits.sequences * -(-max_length // BLOCK)
+        self._positions, self._window = PositionEncoder(self._spec), self._spec.window
+        self._steps: dict[_Shape, _Step] = {}
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._ops.copy_page(self._cache, source, target)
+
+    def run(self, batch: list[Work]) -> list[Prediction | None]:
+        """A prediction for each wanted row, in order. None stands for logits that are not finite."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        wanted: list[int] = []
+        targets: list[int] = []
+        logit_rows: list[int] = []
+        chunks, draws = [], {}
+        for sequence, start, end in batch:
+            row, pages = len(tokens), sequence.pages
+            chunks.append(Chunk(row, end - start, start, pages))
+            tokens += sequence.tokens[start:end]
+            positions += range(start, end)
+            slots += [pages[position // BLOCK] * BLOCK + position % BLOCK for position in range(start, end)]
+            if sequence.wants_logits:
+                logit_rows += range(len(wanted), len(wanted) + end - sequence.next_row)
+            wanted += range(row + sequence.next_row - start, row + end - start)
+            targets += sequence.tokens[sequence.next_row + 1 : end + 1]
+            if end == len(sequence.tokens):
+                if draw := sequence.draw():
+                    draws[len(targets)] = draw
+                targets.append(-1)
+
+        step = self._step(len(tokens), len(wanted), sum(len(draw.edits) for draw in draws.values()) + bool(draws))
+        long = (
+            np.repeat([int(work.sequence.long) for work in batch], [c.length for c in chunks])
+            if self._spec.switch
+            else 0
+        )
+        self._ops.write(step.batch.positions, self._positions.encode(np.array(positions), long))
+        columns = (
+            (step.batch.tokens, tokens),
+            (step.batch.slots, slots),
+            (step.batch.wanted, wanted),
+            (step.targets, targets),
+        )
+        for buffer, values in columns:
+            self._ops.write(buffer, np.array(values, np.int32)[:, None])
+        self._ops.write_plan(step.batch.plan, chunks, self._window)
+        if draws:
+            self._write_draws(step, draws, len(wanted))
+        step.program.run()
+        return self._predictions(step, len(wanted), logit_rows)
+
+    def _step(self, tokens: int, predictions: int, edits: int) -> _Step:
+        tokens = self._ops.capacity(tokens, self._limits.tokens)
+        predictions = self._ops.capacity(predictions, min(tokens, self._limits.predictions))
+        shape = _Shape(tokens, predictions, max(_FEWEST_EDITS, 4 ** -(-edits.bit_length() // 2)) if edits else 0)
+        if shape not in self._steps:
+            self._steps[shape] = self._record(shape)
+        return self._steps[shape]
+
+    def _record(self, shape: _Shape) -> _Step:
+        ops, spec = self._ops, self._spec
+        with ops.record() as program:
+            rows, wanted = ops.rows(shape.tokens), ops.rows(shape.predictions)
+            batch = Batch(
+                tokens=ops.input(rows, 1, Kind.INT),
+                positions=ops.input(rows, self._positions.width, self._positions.kind),
+                slots=ops.input(rows, 1, Kind.INT),
+                plan=ops.attention_plan(rows, spec.heads, spec.kv_heads, spec.head_size, self._table_size),
+                wanted=ops.input(wanted, 1, Kind.INT),
+            )
+            targets, draws = ops.input(wanted, 1, Kind.INT), ops.input(wanted, DRAW.itemsize // 4, Kind.INT)
+            edits = ops.input(ops.rows(shape.edits), EDIT.itemsize // 4, Kind.INT)
+            logits = self._decoder(batch, self._cache)
+            if shape.edits:
+                ops.sample(logits, draws, edits, targets)
+            return _Step(program, batch, targets, draws, edits, logits, ops.assess(logits, targets))
+
+    def _write_draws(self, step: _Step, draws: dict[int, Draw], rows: int) -> None:
+        table, first_edit = np.zeros(rows, DRAW), 0
+        for row, draw in draws.items():
+            table[row] = (
+                draw.temperature,
+                draw.min_p,
+                1,
+                draw.top_k,
+                draw.top_p,
+                draw.random,
+                first_edit,
+                len(draw.edits),
+            )
+            first_edit += len(draw.edits)
+        edits = b"".join(draw.edits.tobytes() for draw in draws.values())
+        self._ops.write(step.draws, table.view(np.int32).reshape(rows, -1))
+        self._ops.write(step.edits, np.frombuffer(edits, np.int32).reshape(-1, step.edits.width))
+
+    def _predictions(self, step: _Step, rows: int, logit_rows: list[int]) -> list[Prediction | None]:
+        verdicts = self._ops.read(step.verdicts, slice(rows)).view(VERDICT)[:, 0]
+        logits = dict(zip(logit_rows, self._ops.read(step.logits, logit_rows), strict=True)) if logit_rows else {}
+        with np.errstate(all="ignore"):
+            log_totals = numerics.log(verdicts["total"])
+            logprobs = to_logprobs(verdicts["logit"], verdicts["top"], log_totals)
+        results = zip(
+            verdicts.tolist(), logprobs.tolist(), log_totals.tolist(), np.isfinite(logprobs).tolist(), strict=True
+        )
+        return [
+            Prediction(int(token), logprob, int(rank), logits.get(row), top, log_total) if finite else None
+            for row, ((top, _, _, token, rank), logprob, log_total, finite) in enumerate(results)
+        ]

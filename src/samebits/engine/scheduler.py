@@ -1,0 +1,158 @@
+"""Decides which tokens run in each step. It uses integers and lists, and no tensors."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from samebits.engine.allocator import Allocator
+from samebits.engine.sequence import Sequence
+
+_WORTH_WAITING = 16  # shared tokens for which a sequence waits a step, in order to reuse them
+
+
+class Work(NamedTuple):
+    """Rows [start, end) of a sequence. Those from its `next_row` on give predictions."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    sequences: int
+    tokens: int
+    predictions: int
+
+
+@dataclass
+class Statistics:
+    steps: int = 0
+    computed_tokens: int = 0
+    prefix_queries: int = 0  # in tokens
+    prefix_hits: int = 0
+    preemptions: int = 0
+    refills: int = 0  # at the switch to the long rotary waves
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest sequence gives up its own and is computed again later."""
+
+    def __init__(self, allocator: Allocator, limits: StepLimits, switch: int | None = None) -> None:
+        self.allocator, self.limits, self._switch = allocator, limits, switch
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # the oldest first
+        self.statistics = Statistics()
+        self._work: list[Work] = []
+        self._tokens = self._predictions = 0  # left in the step that is being planned
+
+    def add(self, sequence: Sequence, parent: Sequence | None = None) -> None:
+        if parent in self.running:
+            self.allocator.share(parent, sequence)
+            self.running[sequence] = None
+        else:
+            self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self.allocator.stop(sequence)
+
+    def schedule(self) -> list[Work]:
+        self._work, self._tokens, self._predictions = [], self.limits.tokens, self.limits.predictions
+        preemptions = self.statistics.preemptions
+        for sequence in list(self.running):
+            if self._has_room() and sequence in self.running and sequence.next_row < sequence.rows:
+                self._continue(sequence)
+        if preemptions == self.statistics.preemptions or not self._work:
+            self._admit()
+        return self._work
+
+    def complete(self, work: Work) -> None:
+        self.allocator.advance(work.sequence, work.end - work.start)
+        self.statistics.computed_tokens += work.end - work.start
+
+    def check(self) -> None:
+        assert not any(sequence.pages for sequence in self.waiting)
+        self.allocator.pool.check(page for sequence in self.running for page in sequence.pages if page >= 0)
+
+    def _has_room(self) -> bool:
+        return self._tokens > 0 and self._predictions > 0 and len(self._work) < self.limits.sequences
+
+    def _continue(self, sequence: Sequence) -> None:
+        if self._is_long(sequence) != sequence.long:
+            self.statistics.refills += 1
+            self.allocator.stop(sequence)
+            self._start(sequence)
+        while not self._plan(sequence):
+            # The first sequence of a step takes pages from any other, even a resting one, so every step has work.
+            others = (other for other in reversed(self.running) if self._work or other is not sequence)
+            self._preempt(victim := next(others))
+            if victim is sequence:
+                return
+
+    def _admit(self) -> None:
+        prefills = [work for work in self._work if work.sequence.rows - work.start >= _WORTH_WAITING]
+        for sequence in list(islice(self.waiting, 4 * self.limits.sequences)) if self._has_room() else ():
+            if not self._has_room() or (len(self.running) >= self.limits.sequences and self._work):
+                return
+            if sequence.next_row >= sequence.rows:
+                continue
+            self._start(sequence)
+            if any(self._will_share(sequence, work) for work in prefills):
+                self.allocator.stop(sequence)
+                continue
+            # Room for the whole prompt, and for the next token of some of the others, avoids pre-empting it again.
+            if self._work and self.allocator.shortfall(sequence, sequence.rows) + len(self.running) // 4 > 0:
+                self.allocator.stop(sequence)
+                return
+            del self.waiting[sequence]
+            self.running[sequence] = None
+            if sequence.cached is None:
+                sequence.cached = sequence.computed
+                self.statistics.prefix_queries += len(sequence.tokens)
+                self.statistics.prefix_hits += sequence.computed
+            self._continue(sequence)
+            if sequence not in self.running:
+                return
+            prefills.append(self._work[-1])
+
+    def _start(self, sequence: Sequence) -> None:
+        if self._is_long(sequence) != sequence.long:
+            sequence.long, sequence.chain = not sequence.long, []
+        self.allocator.start(sequence)
+
+    def _plan(self, sequence: Sequence) -> bool:
+        start = sequence.computed
+        end = min(sequence.rows, start + self._tokens, sequence.next_row + self._predictions)
+        if self._switch and not sequence.long:
+            end = min(end, self._switch)
+        end = start + self.allocator.grow(sequence, end - start)
+        if end > start:
+            self._work.append(Work(sequence, start, end))
+            self._tokens -= end - start
+            self._predictions -= max(0, end - sequence.next_row)
+        return end > start
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.statistics.preemptions += 1
+        self.remove(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        """Whether the next prediction's context is past the switch."""
+        return self._switch is not None and sequence.next_row >= self._switch
+
+    def _will_share(self, sequence: Sequence, work: Work) -> bool:
+        """Whether a sequence in this step is about to compute tokens that this one could then reuse."""
+        other, start, end = work.sequence, sequence.computed, sequence.computed + _WORTH_WAITING
+        return (
+            self.allocator.reuses_prefixes
+            and work.start <= start < end <= min(sequence.next_row, other.rows)
+            and sequence.tokens[start:end] == other.tokens[start:end]
+            and (sequence.salt, sequence.long) == (other.salt, other.long)
+            and sequence.tokens[:start] == other.tokens[:start]
+        )

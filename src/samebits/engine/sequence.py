@@ -1,0 +1,78 @@
+"""A run of tokens as the scheduler sees it. Subclasses decide what to do with its predictions."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Prediction(NamedTuple):
+    """What the row of one token says about the next."""
+
+    token: int  # the sequence's own next token if it has one; otherwise the drawn one, or else the best
+    logprob: float  # a float32 value
+    rank: int
+    logits: np.ndarray | None  # if the sequence wants them
+    top: float
+    log_total: float
+
+    def logprobs(self, tokens: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Of other tokens, by the same arithmetic as `logprob`."""
+        assert self.logits is not None
+        return to_logprobs(self.logits[tokens], self.top, self.log_total)
+
+
+def to_logprobs(logits: np.ndarray, top: np.ndarray | float, log_total: np.ndarray | float) -> np.ndarray:
+    return (logits.astype(np.float64) - top - log_total + 0.0).astype(np.float32)  # +0 makes every zero the same
+
+
+class Draw(NamedTuple):
+    """How to choose a token: the settings of ops.interface.DRAW, and an array of EDITs."""
+
+    temperature: float
+    min_p: float
+    top_k: int
+    top_p: int
+    random: int
+    edits: np.ndarray
+
+
+class Sequence:
+    """Row p of a sequence predicts its token p + 1. Predictions are made once each, in order, from `next_row` on.
+
+    A sequence whose last row has been observed rests, holding its pages, until a token is appended or it finishes.
+    """
+
+    wants_logits = False
+
+    def __init__(self, tokens: Iterable[int], first_row: int, generates: bool = True, salt: bytes = b"") -> None:
+        self.tokens = list(tokens)
+        self.next_row = first_row
+        self.generates = generates  # whether the last token's row is wanted
+        self.salt = salt  # all but the tokens that its keys and values depend on
+        self.finished = False
+
+        # The scheduler's.
+        self.computed = 0  # tokens whose keys and values are in `pages`
+        self.pages: list[int] = []  # one for each block; -1 once no layer can see it
+        self.released = 0  # how many entries of `pages` are -1
+        self.chain: list[bytes] = []  # entry b identifies all that precedes block b
+        self.long = False  # whether the cache was filled under the long rotary waves
+        self.cached: int | None = None  # tokens taken from the prefix cache when it first started
+
+    @property
+    def rows(self) -> int:
+        """How many rows are needed, as far as its tokens are known."""
+        return len(self.tokens) - (not self.generates)
+
+    def draw(self) -> Draw | None:
+        """How to choose the next token. None takes the best."""
+        return None
+
+    def observe(self, prediction: Prediction) -> None:
+        """Take the prediction of row `next_row - 1`. This may append a token or set `finished`."""
+        raise NotImplementedError
+
+    def fail(self, reason: str) -> None:
+        """The sequence cannot go on. This must set `finished`."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Prompts: from what users write to what the engine reads."""

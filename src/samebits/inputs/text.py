@@ -1,0 +1,97 @@
+"""Tokenizers and chat templates."""
+
+import datetime
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from samebits.errors import CheckpointError, RequestError, first_line
+
+TEMPLATE_DATE = datetime.date(2025, 1, 1)  # what a chat template sees as today
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MONTHS = "January February March April May June July August September October November December"
+_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Tokenizer:
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner  # a `transformers` tokenizer
+        self._backend = inner.backend_tokenizer
+
+    @classmethod
+    def load(cls, folder: Path | None) -> "Tokenizer | None":
+        """None if the folder has no tokenizer."""
+        if folder is None or not any((folder / name).exists() for name in _FILES):
+            return None
+        from transformers import AutoTokenizer
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise CheckpointError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.inner.chat_template)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise RequestError(f"the text is not valid Unicode at character {error.start + 1}") from None
+        return self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def render_chat(
+        self,
+        messages: Messages,
+        *,
+        date: datetime.date = TEMPLATE_DATE,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text of a conversation. It holds its own special tokens, so encode it without adding any."""
+        _check_messages(messages)
+        if not (chat_template or self.has_chat_template):
+            raise RequestError("this model has no chat template, so it takes a prompt and not messages")
+        try:
+            return self.inner.apply_chat_template(
+                list(messages),
+                # The name is a global of the template's environment, which only the template itself can replace.
+                chat_template="{% set strftime_now = format_date %}\n" + self.inner.get_chat_template(chat_template),
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                format_date=lambda pattern: _format_date(date, pattern),
+                **(chat_template_kwargs or {}),
+            )
+        except Exception as error:  # a template can raise anything
+            raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None
+
+
+def _format_date(date: datetime.date, pattern: str) -> str:
+    """strftime, with English names in any locale."""
+    month, day = _MONTHS.split()[date.month - 1], _DAYS.split()[date.weekday()]
+    names = {"%B": month, "%b": month[:3], "%A": day, "%a": day[:3]}
+    return date.strftime(re.sub("%.", lambda code: names.get(code[0], code[0]), pattern))
+
+
+def _check_messages(messages: Any) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list that is not empty")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            raise RequestError(f"message {number} must have a role and a content, both strings")

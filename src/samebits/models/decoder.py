@@ -1,0 +1,54 @@
+"""The one decoder, assembled from a spec."""
+
+from samebits.models.batch import Batch
+from samebits.models.layers import Attention, FeedForward, Linear, MixtureOfExperts, Scope
+from samebits.models.weights import Weights
+from samebits.ops.interface import Buffer, KVCache, Ops
+from samebits.spec import Learned, Sinusoidal
+
+
+class Block:
+    def __init__(self, ops: Ops, weights: Weights, index: int) -> None:
+        scope, spec, layer = Scope(ops, weights, index), weights.spec, weights.spec.layers[index]
+        self._ops, self._scale, self._is_last = ops, spec.residual_scale, index == len(spec.layers) - 1
+        self._attention_norm = scope.norm("attention_norm")
+        self._attention = Attention(scope, index)
+        self._output = Linear(scope, ["o"])
+        self._mlp_norm = None if spec.parallel_block else scope.norm("mlp_norm")
+        self._mlp = (
+            MixtureOfExperts(scope, layer.router, bool(layer.shared_size)) if layer.router else FeedForward(scope)
+        )
+
+    def __call__(self, hidden: Buffer, batch: Batch, cache: KVCache) -> Buffer:
+        ops = self._ops
+        x = ops.norm(hidden, self._attention_norm)
+        attended = self._attention(x, batch, cache)
+        if self._is_last:  # the other rows have left their keys and values, and nothing else of them is needed
+            hidden, attended = ops.take(hidden, batch.wanted), ops.take(attended, batch.wanted)
+            x = x if self._mlp_norm else ops.take(x, batch.wanted)
+        hidden = self._output(attended, scale=self._scale, residual=hidden)
+        if self._mlp_norm:
+            x = ops.norm(hidden, self._mlp_norm)
+        return self._mlp(x, self._scale, hidden)
+
+
+class Decoder:
+    def __init__(self, ops: Ops, weights: Weights) -> None:
+        self.ops, self.spec = ops, weights.spec
+        scope = Scope(ops, weights)
+        self._head = Linear(scope, ["head"])
+        self._embedding = self._head if self.spec.tied_head else Linear(scope, ["embedding"])
+        self._positions = Linear(scope, ["positions"]) if isinstance(self.spec.positions, Learned) else None
+        self._blocks = [Block(ops, weights, index) for index in range(len(self.spec.layers))]
+        self._final_norm = scope.norm("final_norm")
+
+    def __call__(self, batch: Batch, cache: KVCache) -> Buffer:
+        """Record a step. The result is the logits of the batch's wanted rows."""
+        ops, spec = self.ops, self.spec
+        positions = batch.positions if isinstance(spec.positions, Sinusoidal) else None
+        if self._positions:
+            positions = ops.embed(batch.positions, self._positions.matrix)
+        hidden = ops.embed(batch.tokens, self._embedding.matrix, spec.embedding_scale, positions)
+        for block in self._blocks:
+            hidden = block(hidden, batch, cache)
+        return self._head(ops.norm(hidden, self._final_norm), scale=spec.logit_scale)

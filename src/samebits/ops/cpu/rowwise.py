@@ -1,0 +1,121 @@
+"""Kernels that treat each row alone: embedding, copying and norms."""
+
+from typing import NamedTuple
+
+from samebits.numerics import LANES
+from samebits.ops.cpu.jit import Native, inline
+from samebits.ops.cpu.packing import packed_value
+from samebits.ops.cpu.simd import (
+    as_float,
+    fetch,
+    first,
+    floats,
+    fold_sum,
+    get,
+    ints,
+    load,
+    put,
+    put_some,
+    splat,
+    sqrt,
+)
+from samebits.ops.cpu.tile import STRIP
+
+GRAIN = 8  # rows in a task
+
+
+@inline
+def task_rows(count: int, repeat: int, task: int) -> range:
+    return range(task * GRAIN, min((task + 1) * GRAIN, ints(count)[0] * repeat))
+
+
+class EmbedArgs(NamedTuple):
+    count: int
+    ids: int
+    format: int
+    table: int
+    strip_stride: int
+    width: int
+    scale: int
+    addend: int
+    addend_stride: int
+    out: int
+    out_stride: int
+
+
+@Native
+def embed(arguments: int, task: int, _scratch: int) -> int:
+    a = fetch(EmbedArgs, arguments)
+    for row in task_rows(a.count, 1, task):
+        token = ints(a.ids)[row]
+        for k in range(a.width):
+            value = packed_value(a.format, a.table + token // STRIP * a.strip_stride, token % STRIP, k)
+            value *= as_float(a.scale)
+            if a.addend:
+                value += floats(a.addend + row * a.addend_stride)[k]
+            floats(a.out + row * a.out_stride)[k] = value
+    return 0
+
+
+class CopyArgs(NamedTuple):
+    count: int
+    repeat: int
+    index: int  # int32 source rows, or 0 for the same rows
+    x: int  # 0 writes zeros
+    x_stride: int
+    x_rounded: int
+    width: int
+    out: int
+    out_stride: int
+    rounded: int
+
+
+@Native
+def copy(arguments: int, task: int, _scratch: int) -> int:
+    a = fetch(CopyArgs, arguments)
+    for row in task_rows(a.count, a.repeat, task):
+        source = a.x + (ints(a.index)[row] if a.index else row) * a.x_stride
+        for i in range(0, a.width, LANES):
+            value = first(get(source, i, a.x_rounded), a.width - i) if a.x else splat(0)
+            put(a.out + row * a.out_stride, i, value, a.rounded)
+    return 0
+
+
+class NormArgs(NamedTuple):
+    count: int
+    x: int
+    x_stride: int
+    width: int
+    size: int
+    eps: int
+    centered: int
+    weight: int
+    bias: int
+    out: int
+    out_stride: int
+    rounded: int
+
+
+@Native
+def norm(arguments: int, task: int, _scratch: int) -> int:
+    a = fetch(NormArgs, arguments)
+    size = splat(a.size)
+    for row in task_rows(a.count, 1, task):
+        for start in range(0, a.width, a.size):
+            x, out = a.x + row * a.x_stride + 4 * start, a.out + row * a.out_stride
+            mean = squares = splat(0)
+            if a.centered:
+                for i in range(0, a.size, LANES):
+                    mean = mean + first(load(x, i), a.size - i)
+                mean = splat(fold_sum(mean)) / size
+            for i in range(0, a.size, LANES):
+                value = first(load(x, i) - mean, a.size - i)
+                squares = squares + value * value
+            inverse = splat(1) / sqrt(splat(fold_sum(squares)) / size + splat(as_float(a.eps)))
+            for i in range(0, a.size, LANES):
+                value = (load(x, i) - mean) * inverse * load(a.weight, start + i)
+                if a.bias:
+                    value = value + load(a.bias, start + i)
+                # An operand is padded with zeros. In place, the channels that follow belong to others.
+                put_some(out, start + i, first(value, a.size - i), a.size - i if a.x == a.out else LANES, a.rounded)
+    return 0

@@ -1,0 +1,72 @@
+"""Cuts a batch's attention into items of work. The cut never shows in the bits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.numerics import SPAN
+from samebits.ops.interface import Buffer, Chunk, Kind, Ops, Rows
+
+
+class Item(NamedTuple):
+    """A tile of consecutive queries against a range of spans, for every KV head in turn."""
+
+    row: int
+    tokens: int
+    position: int
+    table: int  # where the sequence's pages start in the page table
+    first_span: int
+    end_span: int
+    partial: int  # -1 if the item finishes its rows; otherwise the first of its tokens' partial results
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile_tokens: int
+    split_below: int  # a batch with fewer tiles than this has its short tiles split by span
+    items: Buffer
+    merges: Buffer  # one Item for each split tile: span s, token t is partial + (s - first_span) * tokens + t
+    table: Buffer
+    partials: int  # room for this many (token, span) results
+
+    @classmethod
+    def allocate(cls, ops: Ops, rows: Rows, pages: int, tile_tokens: int, split_below: int, partials: int) -> "Tiling":
+        def table(capacity: int, width: int) -> Buffer:
+            return ops.input(ops.rows(capacity), width, Kind.INT)
+
+        fields = len(Item._fields)
+        items, merges = table(rows.capacity + partials, fields), table(min(rows.capacity, split_below), fields)
+        return cls(tile_tokens, split_below, items, merges, table(pages, 1), partials)
+
+    def write(self, ops: Ops, chunks: Sequence[Chunk], window: int | None) -> None:
+        tiles: list[tuple[int, ...]] = []
+        table: list[int] = []
+        for row, length, position, pages in chunks:
+            for start in range(0, length, self.tile_tokens):
+                tokens, at = min(self.tile_tokens, length - start), position + start
+                first_span = max(0, at - window + 1) // SPAN if window else 0
+                tiles.append((row + start, tokens, at, len(table), first_span, (at + tokens - 1) // SPAN + 1, -1))
+            table += pages
+        tiles.sort(key=lambda tile: tile[1] * (tile[4] - tile[5]))  # the longest first, so that the end is even
+
+        items, merges = self._split(tiles) if len(tiles) < self.split_below else (tiles, [])
+        for buffer, values in ((self.items, items), (self.merges, merges), (self.table, table)):
+            ops.write(buffer, np.array(values, np.int32).reshape(-1, buffer.width))
+
+    def _split(self, tiles: list[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        whole: list[tuple[int, ...]] = []
+        pieces: list[tuple[int, ...]] = []
+        merges: list[tuple[int, ...]] = []
+        used = 0
+        for tile in tiles:
+            _, tokens, _, _, first_span, end_span, _ = tile
+            spans = end_span - first_span
+            if spans == 1 or used + spans * tokens > self.partials:
+                whole.append(tile)
+                continue
+            merges.append((*tile[:-1], used))
+            pieces += [(*tile[:4], first_span + s, first_span + s + 1, used + s * tokens) for s in range(spans)]
+            used += spans * tokens
+        return whole + pieces, merges

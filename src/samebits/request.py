@@ -1,0 +1,160 @@
+"""What is asked and what comes back, with vLLM's names. Validated here for every interface alike."""
+
+import hashlib
+import reprlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from samebits.errors import RequestError, check_choice, check_integer, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. docs/generation.md describes each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    sample_index: int = 0  # of the first of the n samples
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = 0
+    max_tokens: int | None = 16  # None runs to the end of the context; 0 only scores the prompt
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("n", self.n, 1, 16384)
+        check_number("temperature", self.temperature, 0, 1e6)
+        check_integer("top_k", self.top_k, -1)
+        check_number("top_p", self.top_p, 0, 1, above_low=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_integer("sample_index", self.sample_index, 0)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        for name, low in (("max_tokens", 0), ("logprobs", -1), ("prompt_logprobs", -1)):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), low)
+        check_integer("min_tokens", self.min_tokens, 0, 2**31 - 1 if self.max_tokens is None else self.max_tokens)
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            check_choice(name, getattr(self, name), [True, False])
+
+        stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+        if not all(isinstance(text, str) and text for text in stop):
+            raise RequestError(f"stop must hold strings that are not empty, not {reprlib.repr(self.stop)}")
+        stop_token_ids = _as_tuple("stop_token_ids", self.stop_token_ids)
+        for token in stop_token_ids:
+            check_integer("each of stop_token_ids", token, 0)
+        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop_token_ids", tuple(map(int, stop_token_ids)))
+        object.__setattr__(self, "logit_bias", None if self.logit_bias is None else _clean_bias(self.logit_bias))
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.temperature > 0
+
+
+def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:
+    if values is not None and not isinstance(values, list | tuple):
+        raise RequestError(f"{name} must be a list, not {reprlib.repr(values)}")
+    return tuple(values or ())
+
+
+def _clean_bias(bias: Any) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {reprlib.repr(bias)}")
+    clean = {}
+    for key, value in bias.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key  # as JSON spells it
+        check_integer("each key of logit_bias", token, 0)
+        check_number("each value of logit_bias", value, -np.inf, np.inf)
+        clean[int(token)] = float(min(max(value, -100), 100))
+    return clean
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_token_ids: Sequence[int]
+    params: SamplingParams
+    prompt: str | None = None
+    score_from: int | None = None  # also score the prompt's tokens from this index (1 or more) on
+
+
+def prompt_hash(token_ids: Sequence[int]) -> bytes:
+    return hashlib.sha256(np.array(token_ids, "<i4")).digest()
+
+
+class DefaultSeed:
+    """One seed for a whole call or file. Each copy of a prompt takes the next free sample indices."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._taken: Counter[bytes] = Counter()
+
+    def apply(self, request: Request) -> Request:
+        params = request.params
+        if self._seed is None or params.seed is not None or not params.is_sampled:
+            return request
+        key = prompt_hash(request.prompt_token_ids)
+        index = max(self._taken[key], params.sample_index)
+        self._taken[key] = index + params.n
+        return replace(request, params=replace(params, seed=self._seed, sample_index=index))
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 + the number of tokens with a larger logit
+    decoded_token: str | None = None
+
+
+def digest(token_ids: Sequence[int], logprobs: Sequence[float] | np.ndarray) -> str:
+    return hashlib.sha256(np.array(token_ids, "<i4").tobytes() + np.array(logprobs, "<f4").tobytes()).hexdigest()
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None  # "stop", "length", "error" or "abort"; None while it runs
+    stop_reason: int | str | None
+    seed: int | None  # None if greedy
+    digest: str
+    token_logprobs: np.ndarray = field(repr=False, compare=False)  # float32, one for each of token_ids
+    error: str | None = None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = field(compare=False)
+    prompt_token_logprobs: np.ndarray = field(repr=False, compare=False)  # float32, for the scored prompt tokens
+
+    @property
+    def error(self) -> str | None:
+        return next((output.error for output in self.outputs if output.error), None)

@@ -1,0 +1,82 @@
+"""The lines of a prompts file and of a results file. docs/files.md describes both."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from samebits.errors import RequestError, check_names
+from samebits.llm import LLM
+from samebits.request import Logprob, Request, RequestOutput, SamplingParams
+
+FORMAT_VERSION = 1
+_PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+_DEFAULTS = dataclasses.asdict(SamplingParams())
+
+
+@dataclass(frozen=True)
+class InputLine:
+    id: Any
+    kind: str  # one of _PROMPT_FIELDS
+    content: Any
+    params: SamplingParams
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any], index: int, defaults: Mapping[str, Any]) -> "InputLine":
+        """A null field counts as absent. A line without an id gets its index among the requests."""
+        check_names("field", fields, ["id", *_PROMPT_FIELDS, *_DEFAULTS])
+        given = {name: value for name, value in fields.items() if value is not None}
+        kinds = [name for name in _PROMPT_FIELDS if name in given]
+        if len(kinds) != 1:
+            raise RequestError(f"needs exactly one of {', '.join(_PROMPT_FIELDS)}, and has {len(kinds)}")
+        if kinds[0] == "prompt" and not isinstance(given["prompt"], str):
+            raise RequestError("prompt must be a string")
+        if given[kinds[0]] in ("", []):
+            raise RequestError("the prompt is empty")
+        params = SamplingParams(**{**defaults, **{name: given[name] for name in given.keys() & _DEFAULTS.keys()}})
+        return cls(given.get("id", index), kinds[0], given[kinds[0]], params)
+
+    def request(self, llm: LLM, raw: bool, **template_options: Any) -> Request:
+        """Unless `raw`, a text prompt is a user's message to a model that has a chat template."""
+        if self.kind == "messages":
+            return llm.chat_request(self.content, self.params, **template_options)
+        if self.kind == "prompt" and not raw and llm.tokenizer and llm.tokenizer.has_chat_template:
+            return llm.chat_request([{"role": "user", "content": self.content}], self.params, **template_options)
+        return llm.request({self.kind: self.content}, self.params)
+
+
+def result_lines(line_id: Any, request: Request, result: RequestOutput, llm: LLM) -> Iterator[str]:
+    """One line for each sample, with all that is needed to replay it alone, and nothing that varies between runs."""
+    for output in result.outputs:
+        params = dataclasses.replace(
+            request.params, n=1, seed=output.seed, sample_index=request.params.sample_index + output.index
+        )
+        record = {
+            "id": line_id,
+            "text": output.text,
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+            "error": output.error,
+            "token_ids": output.token_ids,
+            "logprobs": _alternatives(output.logprobs),
+            "digest": output.digest,
+            "prompt_token_ids": result.prompt_token_ids,
+            "prompt_logprobs": _alternatives(result.prompt_logprobs),
+            "params": {name: value for name, value in dataclasses.asdict(params).items() if value != _DEFAULTS[name]},
+            "model": llm.name,
+            "fingerprint": llm.fingerprint,
+            "format": FORMAT_VERSION,
+        }
+        line = json.dumps({name: value for name, value in record.items() if value is not None}, ensure_ascii=False)
+        yield line.encode(errors="backslashreplace").decode().translate(_LINE_BREAKS) + "\n"
+
+
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers would split a line there
+
+
+def _alternatives(positions: list[Any] | None) -> list[list[dict[str, Any]] | None] | None:
+    def entries(position: dict[int, Logprob]) -> list[dict[str, Any]]:
+        return [{"token_id": token, **dataclasses.asdict(entry)} for token, entry in position.items()]
+
+    return positions and [position and entries(position) for position in positions]
