@@ -98,7 +98,7 @@ class Request:
 
 
 def prompt_hash(token_ids: Sequence[int]) -> bytes:
-    return hashlib.sha256(np.array(token_ids, "<i4")).digest()
+    return hashlib.sha256(np.array(token_ids, "<i4").tobytes()).digest()
 
 
 class DefaultSeed:
@@ -146,7 +146,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
-    request_id: str
+    request_id: str = field(compare=False)
     prompt: str | None
     prompt_token_ids: list[int]
     prompt_logprobs: list[dict[int, Logprob] | None] | None

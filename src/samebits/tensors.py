@@ -29,7 +29,7 @@ class Tensor:
 
     def read(self, rows: slice = slice(None)) -> np.ndarray:
         """Some rows, contiguous and aligned, in this tensor's type. They may be read-only."""
-        return np.require(self.open()[rows], self.dtype, "CAE")
+        return np.require(self.open()[rows], self.dtype, ["C", "A", "E"])
 
     def view(self, select: Callable[[Any], Any]) -> "Tensor":
         """A slice, transpose or reshape, written so that it applies to NumPy and torch alike."""

@@ -1,17 +1,23 @@
-"""The `samebits` command. Subcommands parse, call and print; they import the engine only when they run."""
+"""The `samebits` command. Each module here with a `register` adds subcommands, which parse, call and print.
 
+They import the engine only when they run, so that help is quick.
+"""
+
+import importlib
 import logging
 import os
+import pkgutil
 import signal
 import sys
 
 import typer
 
-from samebits.cli import generate
 from samebits.errors import SamebitsError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(generate.generate)
+for _module in pkgutil.iter_modules(__path__):
+    if _register := getattr(importlib.import_module(f"{__name__}.{_module.name}"), "register", None):
+        _register(app)
 
 
 @app.callback()

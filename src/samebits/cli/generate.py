@@ -12,13 +12,18 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import typer
 
 from samebits import files
-from samebits.cli.options import DEFAULT_MODEL, ModelOption, engine_options, sampling_options
+from samebits.cli.options import ModelOption, engine_options, sampling_options
+from samebits.config import DEFAULT_MODEL
 from samebits.errors import RequestError, SamebitsError
 
 if TYPE_CHECKING:
     from samebits.request import RequestOutput
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(generate)
 
 
 @engine_options

@@ -7,12 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.config import DEFAULT_MODEL
-
 Command = Callable[..., Any]
 ModelOption = Annotated[str, typer.Option(help="A hub name, a folder or a checkpoint file.")]
-
-__all__ = ["DEFAULT_MODEL", "ModelOption", "engine_options", "sampling_options"]
 
 
 def option_group(name: str, options: dict[str, tuple[Any, str]]) -> Callable[[Command], Command]:

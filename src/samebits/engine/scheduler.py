@@ -37,7 +37,7 @@ class Statistics:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence gives up its own and is computed again later."""
+    """First come, first served. When pages run out, the newest sequence gives up its own and is recomputed later."""
 
     def __init__(self, allocator: Allocator, limits: StepLimits, switch: int | None = None) -> None:
         self.allocator, self.limits, self._switch = allocator, limits, switch

@@ -1,7 +1,6 @@
 """Tokenizers and chat templates."""
 
 import datetime
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,13 @@ TEMPLATE_DATE = datetime.date(2025, 1, 1)  # what a chat template sees as today
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _MONTHS = "January February March April May June July August September October November December"
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
+
+# strftime_now is a global of the template's environment, which only the template itself can replace.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
+    "{% for code, text in date_codes.items() %}{% set result.text = result.text.replace(code, text) %}{% endfor %}"
+    "{{ result.text }}{% endmacro %}\n"
+)
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -46,7 +52,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
-        except UnicodeError as error:
+        except UnicodeEncodeError as error:
             raise RequestError(f"the text is not valid Unicode at character {error.start + 1}") from None
         return self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
@@ -70,23 +76,22 @@ class Tokenizer:
         try:
             return self.inner.apply_chat_template(
                 list(messages),
-                # The name is a global of the template's environment, which only the template itself can replace.
-                chat_template="{% set strftime_now = format_date %}\n" + self.inner.get_chat_template(chat_template),
+                chat_template=_FIXED_CLOCK + self.inner.get_chat_template(chat_template),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                format_date=lambda pattern: _format_date(date, pattern),
+                date_codes=_date_codes(date),
                 **(chat_template_kwargs or {}),
             )
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None
 
 
-def _format_date(date: datetime.date, pattern: str) -> str:
-    """strftime, with English names in any locale."""
+def _date_codes(date: datetime.date) -> dict[str, str]:
+    """What strftime's codes stand for, with English names in any locale."""
     month, day = _MONTHS.split()[date.month - 1], _DAYS.split()[date.weekday()]
-    names = {"%B": month, "%b": month[:3], "%A": day, "%a": day[:3]}
-    return date.strftime(re.sub("%.", lambda code: names.get(code[0], code[0]), pattern))
+    names = {"%B": month, "%b": month[:3], "%A": day, "%a": day[:3], "%-d": str(date.day), "%-m": str(date.month)}
+    return names | {f"%{code}": date.strftime(f"%{code}") for code in "YymdjHIMS"}
 
 
 def _check_messages(messages: Any) -> None:

@@ -6,14 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from samebits.checkpoints.source import Checkpoint
 from samebits.errors import CheckpointError, SamebitsError, first_line
 from samebits.models.families import families
 from samebits.models.family import Config, Family
 from samebits.spec import ModelSpec
-from samebits.tensors import BFLOAT16, WEIGHT_TYPES
 
 # Options that would change the maths of any family that had them, with the one value that is implemented.
 _FIXED = {
@@ -31,7 +28,6 @@ class Description:
     family: Family
     spec: ModelSpec
     end_ids: frozenset[int]
-    dtype: np.dtype  # as the config states it, or else the smallest that it could be
 
 
 def describe(checkpoint: Checkpoint) -> Description:
@@ -54,8 +50,7 @@ def describe(checkpoint: Checkpoint) -> Description:
         raise CheckpointError(f"{checkpoint.name}: {error}") from None
     except Exception as error:  # transformers validates configs with exceptions of many kinds
         raise CheckpointError(f"{checkpoint.name}: the config is not valid: {first_line(error)}") from None
-    dtype = WEIGHT_TYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), BFLOAT16)
-    return Description(family, spec, frozenset(token for token in end_ids if 0 <= token < spec.vocab_size), dtype)
+    return Description(family, spec, frozenset(token for token in end_ids if 0 <= token < spec.vocab_size))
 
 
 def _with_defaults(raw: Mapping[str, Any]) -> Config:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from samebits.checkpoints.source import Checkpoint
 from samebits.config import EngineConfig
 from samebits.errors import ResourceError
@@ -18,6 +20,7 @@ from samebits.tensors import WEIGHT_TYPES
 @dataclass(frozen=True)
 class Model:
     decoder: Decoder
+    dtype: np.dtype
     end_ids: frozenset[int]
     fingerprint: Fingerprint
 
@@ -41,4 +44,4 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig) -> Model:
     check_fit(sum(tensor.nbytes for tensor in weights.tensors.values() if tensor.resident is None))
     ops = device.create_ops(weights.dtype)
     fingerprint = Fingerprint(weights, description.end_ids, stored.files, ops.device_class)
-    return Model(Decoder(ops, weights), description.end_ids, fingerprint)
+    return Model(Decoder(ops, weights), weights.dtype, description.end_ids, fingerprint)

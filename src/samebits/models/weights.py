@@ -56,7 +56,7 @@ def find_weights(
         elif not _equal(stored[head[1]], stored[embedding[1]]):  # as transformers does, believe the weights
             spec = replace(spec, tied_head=False)
 
-    shapes, tensors, missing = manifest(spec), {}, {}
+    shapes, tensors, missing = manifest(spec), {}, dict[str, None]()
     for key in shapes:
         if found := locate(key):
             used.add(found[1])

@@ -132,10 +132,15 @@ class Ops(Protocol):
         """Fill an input with [n, width] values, which sets the count of its rows to n."""
 
     def read(self, buffer: Buffer, rows: slice | Sequence[int]) -> np.ndarray:
-        """A copy of some rows."""
+        """A copy of some rows of a FLOAT or INT buffer."""
 
-    def attention_plan(self, rows: Rows, heads: int, kv_heads: int, head_size: int, pages: int) -> AttentionPlan:
-        """Room to describe a batch whose chunks list at most `pages` pages in all."""
+    def attention_plan(
+        self, rows: Rows, heads: int, kv_heads: int, head_size: int, pages: int, causal: bool = True
+    ) -> AttentionPlan:
+        """Room to describe a batch whose chunks list at most `pages` pages in all.
+
+        Unless `causal`, every row of a chunk attends as its last row does.
+        """
 
     def write_plan(self, plan: AttentionPlan, chunks: Sequence[Chunk], window: int | None) -> None:
         """Describe the next batch. `window` is the widest of any layer."""
@@ -148,8 +153,8 @@ class Ops(Protocol):
     def embed(self, ids: Buffer, table: Matrix, scale: float = 1.0, addend: Buffer | None = None) -> Buffer:
         """table[id] * scale + addend."""
 
-    def take(self, x: Buffer, index: Buffer) -> Buffer:
-        """x[index]."""
+    def take(self, x: Buffer, index: Buffer, kind: Kind | None = None) -> Buffer:
+        """x[index], of x's kind unless another is given."""
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         """An OPERAND."""
@@ -185,7 +190,7 @@ class Ops(Protocol):
     def attend(
         self, queries: Buffer, cache: KVCache, layer: int, plan: AttentionPlan, scale: float, window: int | None
     ) -> Buffer:
-        """Causal attention, in blocks and spans at absolute positions. An OPERAND."""
+        """Attention, in blocks and spans at absolute positions. An OPERAND."""
 
     def route(self, logits: Buffer, router: Router) -> tuple[Buffer, Buffer]:
         """Expert ids, best first with ties to the lowest, and their weights. Both are [rows, top_k]."""

@@ -24,6 +24,7 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
+    causal: bool  # or else all of an item's tokens attend as from its `position`
     tile_tokens: int
     split_below: int  # a batch with fewer tiles than this has its short tiles split by span
     items: Buffer
@@ -32,22 +33,26 @@ class Tiling:
     partials: int  # room for this many (token, span) results
 
     @classmethod
-    def allocate(cls, ops: Ops, rows: Rows, pages: int, tile_tokens: int, split_below: int, partials: int) -> "Tiling":
+    def allocate(
+        cls, ops: Ops, rows: Rows, pages: int, causal: bool, tile_tokens: int, split_below: int, partials: int
+    ) -> "Tiling":
         def table(capacity: int, width: int) -> Buffer:
             return ops.input(ops.rows(capacity), width, Kind.INT)
 
         fields = len(Item._fields)
         items, merges = table(rows.capacity + partials, fields), table(min(rows.capacity, split_below), fields)
-        return cls(tile_tokens, split_below, items, merges, table(pages, 1), partials)
+        return cls(causal, tile_tokens, split_below, items, merges, table(pages, 1), partials)
 
     def write(self, ops: Ops, chunks: Sequence[Chunk], window: int | None) -> None:
         tiles: list[tuple[int, ...]] = []
         table: list[int] = []
         for row, length, position, pages in chunks:
             for start in range(0, length, self.tile_tokens):
-                tokens, at = min(self.tile_tokens, length - start), position + start
-                first_span = max(0, at - window + 1) // SPAN if window else 0
-                tiles.append((row + start, tokens, at, len(table), first_span, (at + tokens - 1) // SPAN + 1, -1))
+                tokens = min(self.tile_tokens, length - start)
+                first = position + (start if self.causal else length - 1)
+                last = first + self.causal * (tokens - 1)
+                first_span = max(0, first - window + 1) // SPAN if window else 0
+                tiles.append((row + start, tokens, first, len(table), first_span, last // SPAN + 1, -1))
             table += pages
         tiles.sort(key=lambda tile: tile[1] * (tile[4] - tile[5]))  # the longest first, so that the end is even
 

@@ -53,6 +53,7 @@ class AttentionArgs(NamedTuple):
     head_size: int
     scale: int
     window: int
+    causal: int
     cache: int
     page_stride: int
     rounded: int
@@ -122,7 +123,7 @@ def _softmax(a: AttentionArgs, scores: int, state: int, tokens: int, last_visibl
     """Turn a block's scores into probabilities, in place. The first token sees keys up to `last_visible`."""
     scale, lowest, zero = splat(as_float(a.scale)), splat(LOWEST), splat(0)
     for token in range(tokens):
-        end = last_visible + token + 1
+        end = last_visible + a.causal * token + 1
         start = end - a.window
         masked = start > 0 or end < BLOCK
         for row in range(token * a.group, (token + 1) * a.group):
@@ -170,14 +171,15 @@ def attend(arguments: int, task: int, scratch: int) -> int:
         longs(score_rows)[row] = scores + row * _SCORES_STRIDE
 
     cache = a.cache + kv_head * a.head_bytes
-    first_block, end_block = max(0, position - a.window + 1) // BLOCK, (position + tokens - 1) // BLOCK + 1
+    last = position + a.causal * (tokens - 1)
+    first_block, end_block = max(0, position - a.window + 1) // BLOCK, last // BLOCK + 1
     _clear(state, rows, a.state_rows, a.padded_size)
     for span in range(item[4], item[5]):
         _clear(span_state, rows, a.state_rows, a.padded_size)
         for block in range(max(first_block, span * (SPAN // BLOCK)), min(end_block, (span + 1) * (SPAN // BLOCK))):
             keys = cache + pages[block] * a.page_stride
             next_keys = cache + pages[min(block + 1, end_block - 1)] * a.page_stride
-            count = min(BLOCK, position + tokens - block * BLOCK)
+            count = min(BLOCK, last + 1 - block * BLOCK)
             call_product(
                 a.product, a.format, query_rows, rows, 0, keys, a.key_steps * LINE, (count + STRIP - 1) >> 4,
                 a.key_steps, scores, _SCORES_STRIDE, 0, keys + a.key_bytes,

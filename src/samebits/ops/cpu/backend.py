@@ -17,7 +17,7 @@ from samebits.ops.cpu.jit import Native
 from samebits.ops.cpu.packing import PackedMatrices, pack
 from samebits.ops.cpu.product import product
 from samebits.ops.cpu.program import CpuProgram
-from samebits.ops.cpu.storage import aligned_zeros, float_bits, round_up
+from samebits.ops.cpu.storage import Array, aligned_zeros, float_bits, round_up
 from samebits.ops.cpu.threads import ThreadPool
 from samebits.ops.cpu.tile import Format, x_step_bytes
 from samebits.ops.interface import VERDICT, Buffer, Chunk, Kind, Norm, Rows
@@ -42,7 +42,7 @@ class _Cache:
 class _Plan:
     tiling: Tiling
     state_rows: int
-    partials: np.ndarray
+    partials: Array
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class _Groups:
 
 
 def _allocate(capacity: int, width: int, kind: Kind) -> np.ndarray:
-    """Integers are dense. Rows of floats are an odd number of cache lines, so that they spread over the cache's sets."""
+    """Integers are dense. Rows of floats are an odd number of cache lines, to spread over the cache's sets."""
     stride = width if kind is Kind.INT else round_up(width, LANES) | LANES
     return aligned_zeros(4 * capacity * stride).view(np.int32 if kind is Kind.INT else np.float32).reshape(-1, stride)
 
@@ -129,14 +129,16 @@ class CpuOps:
     def read(self, buffer: Buffer, rows: slice | Sequence[int]) -> np.ndarray:
         return buffer.memory[rows, : buffer.width].copy()
 
-    def attention_plan(self, rows: Rows, heads: int, kv_heads: int, head_size: int, pages: int) -> _Plan:
+    def attention_plan(
+        self, rows: Rows, heads: int, kv_heads: int, head_size: int, pages: int, causal: bool = True
+    ) -> _Plan:
         group, padded_size = heads // kv_heads, round_up(head_size, LANES)
         tile_tokens = max(1, attention.TILE_ROWS // group)
         state_rows = round_up(tile_tokens * group, LANES)
         if attention.scratch_bytes(state_rows, padded_size) > _SCRATCH_BYTES:
             raise CheckpointError(f"{group} query heads of size {head_size} for each KV head is more than is supported")
         split_below = -(-2 * _TASKS_PER_THREAD * self._threads // kv_heads) + 1
-        tiling = Tiling.allocate(self, rows, pages, tile_tokens, split_below, _PARTIALS)
+        tiling = Tiling.allocate(self, rows, pages, causal, tile_tokens, split_below, _PARTIALS)
         return _Plan(tiling, state_rows, aligned_zeros(4 * _PARTIALS * heads * (padded_size + 2)))
 
     def write_plan(self, plan: _Plan, chunks: Sequence[Chunk], window: int | None) -> None:
@@ -156,8 +158,8 @@ class CpuOps:
         self._by_rows(rowwise.embed, arguments, out.rows)
         return out
 
-    def take(self, x: Buffer, index: Buffer) -> Buffer:
-        out = self._scratch.buffer(index.rows, x.width, x.kind)
+    def take(self, x: Buffer, index: Buffer, kind: Kind | None = None) -> Buffer:
+        out = self._scratch.buffer(index.rows, x.width, kind or x.kind)
         self._copy(x, out, self._is_rounded(out), index)
         return out
 
@@ -224,7 +226,7 @@ class CpuOps:
                 product.address, Format.BFLOAT16 if self._rounds else Format.FLOAT32,
                 items.memory, plan.tiling.table.memory, *_strided(queries),
                 heads // kv_heads, kv_heads, cache.head_size, float_bits(scale), min(window or 1 << 30, 1 << 30),
-                cache.pages[0, layer], cache.pages.strides[0], self._rounds,
+                plan.tiling.causal, cache.pages[0, layer], cache.pages.strides[0], self._rounds,
                 plan.state_rows, plan.partials, *_strided(out), *cache.layout,
             )  # fmt: skip
             self._program.add(kernel, arguments, items.rows, grain=1, width=kv_heads)

@@ -31,7 +31,7 @@ _CHOSEN, _NEAR = int(Weighting.CHOSEN), int(Weighting.NEAR)
 
 
 class RouteArgs(NamedTuple):
-    count: int
+    row_count: int
     logits: int
     logits_stride: int
     experts: int
@@ -48,7 +48,7 @@ def route(arguments: int, task: int, scratch: int) -> int:
     a = fetch(RouteArgs, arguments)
     places = scratch  # floats: an expert's place among the chosen, or infinity
     zero = splat(0)
-    for row in task_rows(a.count, 1, task):
+    for row in task_rows(a.row_count, 1, task):
         logits, ids = a.logits + row * a.logits_stride, ints(a.ids + 4 * row * a.top_k)
         for i in range(0, a.experts, LANES):
             store(places, i, splat(math.inf))
@@ -80,7 +80,7 @@ def route(arguments: int, task: int, scratch: int) -> int:
 
 
 class GroupArgs(NamedTuple):
-    count: int
+    row_count: int
     slots_per_row: int
     ids: int
     groups: int
@@ -94,7 +94,7 @@ class GroupArgs(NamedTuple):
 def group(arguments: int, _task: int, _scratch: int) -> int:
     """A counting sort, which also cuts each group into even blocks of rows."""
     a = fetch(GroupArgs, arguments)
-    slots, ids, cursors = ints(a.count)[0] * a.slots_per_row, ints(a.ids), ints(a.cursors)
+    slots, ids, cursors = ints(a.row_count)[0] * a.slots_per_row, ints(a.ids), ints(a.cursors)
     for index in range(a.groups):
         cursors[index] = 0
     for slot in range(slots):
@@ -118,7 +118,7 @@ def group(arguments: int, _task: int, _scratch: int) -> int:
 
 
 class CombineArgs(NamedTuple):
-    count: int
+    row_count: int
     slots: int
     slots_stride: int
     top_k: int
@@ -137,7 +137,7 @@ class CombineArgs(NamedTuple):
 def combine(arguments: int, task: int, scratch: int) -> int:
     a = fetch(CombineArgs, arguments)
     order = ints(scratch)
-    for row in task_rows(a.count, 1, task):
+    for row in task_rows(a.row_count, 1, task):
         order[0] = 0
         if a.ids:
             ids = ints(a.ids + 4 * row * a.top_k)

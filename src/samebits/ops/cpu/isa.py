@@ -29,7 +29,7 @@ PATHS = {  # the fastest first
     for isa in (
         Isa("avx512bf16", 16, (4, 4, 4, 4, 4, 4), (*_AVX512, "avx512bf16"), dot_pairs=True),
         Isa("avx512", 16, (4, 4, 4, 4, 4, 4), _AVX512),
-        Isa("avx2", 8, (4, 2, 2, 1, 1, 1), ("avx2", "fma", "f16c")),
+        Isa("avx2", 8, (4, 2, 1, 1, 1, 1), ("avx2", "fma", "f16c")),
         Isa("neon", 4, (4, 2, 2, 1, 1), ("neon",)),
         Isa("generic", 4, (2, 1, 1), widens_half=False),
     )

@@ -59,6 +59,7 @@ class Native:
     """A C function of integers that returns an integer. It is compiled, or read from the cache, on first use."""
 
     def __init__(self, function: Callable[..., int]) -> None:
+        self.name = function.__name__
         function.__qualname__ += _SUFFIX
         self._function = function
 

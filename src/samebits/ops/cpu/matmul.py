@@ -33,7 +33,7 @@ class MatmulArgs(NamedTuple):
     """Addresses and strides in bytes. An absent operand has address 0."""
 
     product: int
-    count: int  # of rows, or of blocks if there are groups
+    row_count: int  # of rows, or of blocks if there are groups
     repeat: int
     blocks: int  # int32 (group, first, rows), where `first` is a place in `order`
     order: int  # int32 slots, sorted by group
@@ -95,7 +95,7 @@ def matmul(arguments: int, task: int, scratch: int) -> int:
     Runs shrink from first to last, so that streams are long and threads still finish together.
     """
     a = fetch(MatmulArgs, arguments)
-    count = ints(a.count)[0] * a.repeat
+    count = ints(a.row_count)[0] * a.repeat
     blocks = count if a.blocks else ceil_div(count, BLOCK_ROWS)
     panels, strip_stride = ceil_div(a.strips, PANEL), a.steps * LINE
     units, tasks = blocks * panels, a.tasks * a.tasks

@@ -9,7 +9,7 @@ import numpy as np
 from samebits import numerics
 from samebits.ops.cpu.jit import Native, inline
 from samebits.ops.cpu.simd import as_float, half_as_float, halves, ints
-from samebits.ops.cpu.storage import aligned_zeros, float_bits, round_up
+from samebits.ops.cpu.storage import Array, aligned_zeros, float_bits, round_up
 from samebits.ops.cpu.tile import LINE, STRIP, Format
 from samebits.tensors import BFLOAT16, FLOAT16, FLOAT32, Tensor
 
@@ -23,8 +23,8 @@ _PIECE_BYTES = 8 << 20  # of a large tensor, what one thread maps and packs at a
 class PackedMatrices:
     """In a gated matrix, strips of gate and up alternate."""
 
-    strips: np.ndarray  # bytes: [matrices, strips, steps, LINE]
-    bias: np.ndarray | None  # [matrices, columns of all parts]
+    strips: Array  # bytes: [matrices, strips, steps, LINE]
+    bias: Array  # [matrices, columns of all parts], or None
     format: Format
     inputs: int
     outputs: int  # after gating

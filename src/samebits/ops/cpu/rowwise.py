@@ -30,7 +30,7 @@ def task_rows(count: int, repeat: int, task: int) -> range:
 
 
 class EmbedArgs(NamedTuple):
-    count: int
+    row_count: int
     ids: int
     format: int
     table: int
@@ -46,7 +46,7 @@ class EmbedArgs(NamedTuple):
 @Native
 def embed(arguments: int, task: int, _scratch: int) -> int:
     a = fetch(EmbedArgs, arguments)
-    for row in task_rows(a.count, 1, task):
+    for row in task_rows(a.row_count, 1, task):
         token = ints(a.ids)[row]
         for k in range(a.width):
             value = packed_value(a.format, a.table + token // STRIP * a.strip_stride, token % STRIP, k)
@@ -58,9 +58,9 @@ def embed(arguments: int, task: int, _scratch: int) -> int:
 
 
 class CopyArgs(NamedTuple):
-    count: int
+    row_count: int
     repeat: int
-    index: int  # int32 source rows, or 0 for the same rows
+    sources: int  # int32 source rows, or 0 for the same rows
     x: int  # 0 writes zeros
     x_stride: int
     x_rounded: int
@@ -73,8 +73,8 @@ class CopyArgs(NamedTuple):
 @Native
 def copy(arguments: int, task: int, _scratch: int) -> int:
     a = fetch(CopyArgs, arguments)
-    for row in task_rows(a.count, a.repeat, task):
-        source = a.x + (ints(a.index)[row] if a.index else row) * a.x_stride
+    for row in task_rows(a.row_count, a.repeat, task):
+        source = a.x + (ints(a.sources)[row] if a.sources else row) * a.x_stride
         for i in range(0, a.width, LANES):
             value = first(get(source, i, a.x_rounded), a.width - i) if a.x else splat(0)
             put(a.out + row * a.out_stride, i, value, a.rounded)
@@ -82,7 +82,7 @@ def copy(arguments: int, task: int, _scratch: int) -> int:
 
 
 class NormArgs(NamedTuple):
-    count: int
+    row_count: int
     x: int
     x_stride: int
     width: int
@@ -100,7 +100,7 @@ class NormArgs(NamedTuple):
 def norm(arguments: int, task: int, _scratch: int) -> int:
     a = fetch(NormArgs, arguments)
     size = splat(a.size)
-    for row in task_rows(a.count, 1, task):
+    for row in task_rows(a.row_count, 1, task):
         for start in range(0, a.width, a.size):
             x, out = a.x + row * a.x_stride + 4 * start, a.out + row * a.out_stride
             mean = squares = splat(0)

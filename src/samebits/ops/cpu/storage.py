@@ -2,8 +2,11 @@
 
 import contextlib
 import mmap
+from typing import Any
 
 import numpy as np
+
+Array = Any  # a NumPy array, which may stand for its address among a kernel's arguments
 
 _MARGIN = 128  # vector loads may reach this far past either end of an array
 _HUGE_PAGE = 2 << 20

@@ -24,11 +24,11 @@ from samebits.ops.cpu.vector import I8, I32, I64, call, pointer
 
 
 class Instruction(NamedTuple):
-    """Runs kernel(arguments, task, scratch) for ceil(*count * repeat / grain) * width tasks."""
+    """Runs kernel(arguments, task, scratch) for ceil(*row_count * repeat / grain) * width tasks."""
 
     kernel: int  # 0 ends the program
     arguments: int
-    count: int
+    row_count: int
     repeat: int
     grain: int
     width: int
@@ -41,7 +41,10 @@ _NEXT, _LIMIT, _FIRST, _CURRENT, _RUNNING, _DONE = 0, 8, 16, 24, 32, 128
 _SPINS_BEFORE_YIELD = 200
 _SPINS_BEFORE_SLEEP = 5000  # a few milliseconds, which outlasts the scheduler's work between two steps
 
-_YIELD = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+if sys.platform == "win32":
+    _YIELD = ctypes.windll.kernel32.SwitchToThread
+else:
+    _YIELD = ctypes.CDLL(None).sched_yield
 _YIELD_ADDRESS = ctypes.cast(_YIELD, ctypes.c_void_p).value or 0
 
 
@@ -104,7 +107,7 @@ def _open_next(state: int, address: int) -> None:
         if instruction.kernel == 0:
             _add(state + _RUNNING, -1)
             return
-        tasks = ceil_div(ints(instruction.count)[0] * instruction.repeat, instruction.grain) * instruction.width
+        tasks = ceil_div(ints(instruction.row_count)[0] * instruction.repeat, instruction.grain) * instruction.width
         if tasks:
             longs(state + _CURRENT)[0] = address
             longs(state + _FIRST)[0] = longs(state + _LIMIT)[0]

@@ -50,15 +50,15 @@ class TileArguments(NamedTuple):
     pace: ir.Value  # how far the prefetch moves in a step
 
 
-class _BFloat(ir.Type):
+class BFloat(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
+        return isinstance(other, BFloat)
 
     def __hash__(self) -> int:
-        return hash(_BFloat)
+        return hash(BFloat)
 
 
 def x_step_bytes(isa: Isa, weights: Format) -> int:
@@ -111,7 +111,7 @@ def define_tile(module: ir.Module, isa: Isa, weights: Format, rows: int, strips:
 
     def add_product(total: ir.Value, x: ir.Value, w: ir.Value) -> None:
         if native:
-            pairs = (b.bitcast(operand, ir.VectorType(_BFloat(), 2 * isa.lanes)) for operand in (x, w))
+            pairs = (b.bitcast(operand, ir.VectorType(BFloat(), 2 * isa.lanes)) for operand in (x, w))
             b.store(call(b, "llvm.x86.avx512bf16.dpbf16ps.512", v.floats, b.load(total), *pairs), total)
         else:
             b.store(v.fma(x, w, b.load(total)), total)

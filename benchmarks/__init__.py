@@ -1,0 +1,1 @@
+"""Speed and memory, beside other engines. docs/benchmark.md has the method and the figures."""
