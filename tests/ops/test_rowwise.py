@@ -126,3 +126,11 @@ def test_sample(rng, width, with_ties):
     ]
     assert ops.read(tokens, slice(rows))[:, 0].tolist() == [-7, *expected[1:]]
     assert_matches(ops.read(logit_buffer, slice(rows)), logits)
+
+
+def test_offset_ids():
+    ops, ids = backend(FLOAT32), np.array([[0, 4], [2, -1], [3, 1]], np.int32)
+    with ops.record() as program:
+        out = ops.offset_ids(filled(ops, ids), filled(ops, np.array([[0], [2], [1]], np.int32)), 5)
+    program.run()
+    assert ops.read(out, slice(3)).tolist() == [[0, 4], [12, -1], [8, 6]]

@@ -126,7 +126,7 @@ class Ops(Protocol):
     def rows(self, capacity: int) -> Rows: ...
 
     def input(self, rows: Rows, width: int, kind: Kind) -> Buffer:
-        """A FLOAT or INT buffer that keeps its contents between runs."""
+        """A FLOAT or INT buffer that keeps what was written between runs, unless an op changes it."""
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:
         """Fill an input with [n, width] values, which sets the count of its rows to n."""
@@ -194,6 +194,9 @@ class Ops(Protocol):
 
     def route(self, logits: Buffer, router: Router) -> tuple[Buffer, Buffer]:
         """Expert ids, best first with ties to the lowest, and their weights. Both are [rows, top_k]."""
+
+    def offset_ids(self, ids: Buffer, banks: Buffer, stride: int) -> Buffer:
+        """banks[row] * stride + ids[row, j]: each id's place in a stack of tables. A negative id stays as it is."""
 
     def group(self, ids: Buffer, count: int, complete: bool = True) -> Groups:
         """Put slot row * ids.width + j in group ids[row, j]. Unless `complete`, a negative id means no group."""

@@ -14,11 +14,19 @@ from samebits.ops.interface import Buffer, Kind, Rows
 class Scratch:
     def __init__(self, allocate: Callable[[int, int, Kind], Any]) -> None:
         self._allocate = allocate
-        self._free: defaultdict[tuple[int, int, Kind], list[Any]] = defaultdict(list)
+        self._all: defaultdict[tuple[int, int, Kind], list[Any]] = defaultdict(list)
+        self.new_program()
+
+    def new_program(self) -> None:
+        """Programs never run at once, so all memory is free again."""
+        self._free = defaultdict(list, {key: list(memory) for key, memory in self._all.items()})
 
     def buffer(self, rows: Rows, width: int, kind: Kind) -> Buffer:
         key = (rows.capacity, width, kind)
         free = self._free[key]
-        buffer = Buffer(rows, width, kind, free.pop() if free else self._allocate(*key))
+        if not free:
+            free.append(self._allocate(*key))
+            self._all[key] += free
+        buffer = Buffer(rows, width, kind, free.pop())
         weakref.finalize(buffer, free.append, buffer.memory)
         return buffer

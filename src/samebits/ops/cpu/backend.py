@@ -112,6 +112,7 @@ class CpuOps:
 
     @contextmanager
     def record(self) -> Iterator[CpuProgram]:
+        self._scratch.new_program()
         self._program = CpuProgram(self._pool)
         yield self._program
         self._program.close()
@@ -240,6 +241,12 @@ class CpuOps:
         )  # fmt: skip
         self._by_rows(experts.route, arguments, logits.rows)
         return ids, weights
+
+    def offset_ids(self, ids: Buffer, banks: Buffer, stride: int) -> Buffer:
+        out = self._scratch.buffer(ids.rows, ids.width, Kind.INT)
+        arguments = experts.OffsetArgs(ids.rows.count, ids.memory, ids.width, banks.memory, stride, out.memory)
+        self._by_rows(experts.offset_ids, arguments, ids.rows)
+        return out
 
     def group(self, ids: Buffer, count: int, complete: bool = True) -> _Groups:
         slots = ids.rows.times(ids.width)

@@ -79,6 +79,24 @@ def route(arguments: int, task: int, scratch: int) -> int:
     return 0
 
 
+class OffsetArgs(NamedTuple):
+    row_count: int
+    ids: int
+    width: int
+    banks: int
+    stride: int
+    out: int
+
+
+@Native
+def offset_ids(arguments: int, task: int, _scratch: int) -> int:
+    a = fetch(OffsetArgs, arguments)
+    for row in task_rows(a.row_count, 1, task):
+        for slot in range(row * a.width, (row + 1) * a.width):
+            ints(a.out)[slot] = ints(a.ids)[slot] + (ints(a.ids)[slot] >= 0) * ints(a.banks)[row] * a.stride
+    return 0
+
+
 class GroupArgs(NamedTuple):
     row_count: int
     slots_per_row: int
