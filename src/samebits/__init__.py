@@ -7,15 +7,37 @@ from samebits.errors import SamebitsError
 
 if TYPE_CHECKING:
     from samebits.llm import LLM
-    from samebits.request import CompletionOutput, RequestOutput, SamplingParams
+    from samebits.request import (
+        BeamSearchParams,
+        CompletionOutput,
+        LoRARequest,
+        RequestOutput,
+        SamplingParams,
+        TokensPrompt,
+    )
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamebitsError", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "BeamSearchParams",
+    "CompletionOutput",
+    "LoRARequest",
+    "RequestOutput",
+    "SamebitsError",
+    "SamplingParams",
+    "TokensPrompt",
+]
 
 _HOMES = {  # imported on first use, so that `samebits --help` is quick
     "LLM": "llm",
+    "BeamSearchParams": "request",
     "CompletionOutput": "request",
+    "LoRARequest": "request",
     "RequestOutput": "request",
     "SamplingParams": "request",
+    "TokensPrompt": "request",
+    "patch": "interop.patching",
+    "unpatch": "interop.patching",
+    "pipeline": "interop.mii",
 }
 
 

@@ -1,14 +1,15 @@
 """The Python interface, and the one place that wires the parts together."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import reprlib
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -16,17 +17,30 @@ from samebits import progress
 from samebits.checkpoints import open_checkpoint
 from samebits.checkpoints.source import Checkpoint
 from samebits.config import DEFAULT_MODEL, EngineConfig
+from samebits.engine.beams import BeamHooks, BeamSearch
 from samebits.engine.engine import Engine
 from samebits.engine.generation import Context, Generation
-from samebits.errors import RequestError, SamebitsError, check_names
+from samebits.engine.job import Job, drive
+from samebits.errors import CheckpointError, RequestError, SamebitsError, check_names
 from samebits.inputs.text import Messages, Tokenizer
+from samebits.models.adapters import AdapterSource
 from samebits.models.loading import load_model
-from samebits.request import DefaultSeed, Request, RequestOutput, SamplingParams
+from samebits.request import (
+    Adapter,
+    BeamSearchOutput,
+    BeamSearchParams,
+    DefaultSeed,
+    LoRARequest,
+    Request,
+    RequestOutput,
+    SamplingParams,
+)
 
 Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": [...]}
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = AdapterSource | Sequence[AdapterSource]
+Output = TypeVar("Output")
 
-_LOOKAHEAD = 16  # results that may wait for an earlier one, as a multiple of max_num_seqs
 _SCORE_ONLY = SamplingParams(temperature=0, max_tokens=0)
 
 
@@ -42,23 +56,23 @@ class LLM:
     """A loaded model and its engine. Several threads may call it at once; their requests share batches.
 
     `model` is a hub name, a folder or a checkpoint file. `seed` seeds the sampled requests that have no seed of their
-    own. The other options are those of `EngineConfig`.
+    own. `tokenizer` is a hub name or a folder, if not the model's. The other options are those of `EngineConfig`.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] | Checkpoint = DEFAULT_MODEL,
         *,
+        tokenizer: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         seed: int | None = None,
         **options: Any,
     ) -> None:
-        check_names("option", options, [field.name for field in dataclasses.fields(EngineConfig)])
-        self.config, self.seed = EngineConfig(**options), SamplingParams(seed=seed).seed
+        self.config, self.seed = EngineConfig.from_options(options), SamplingParams(seed=seed).seed
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         self.name = checkpoint.name
         self.model = load_model(checkpoint, self.config)
-        self.tokenizer = Tokenizer.load(checkpoint.folder)
+        self.tokenizer = Tokenizer.load(checkpoint.folder) if tokenizer is None else _named_tokenizer(tokenizer)
         self.engine = Engine(self.model.decoder, self.config)
         self.lock = threading.RLock()  # held for each use of the engine
         self._request_ids = itertools.count()
@@ -70,13 +84,24 @@ class LLM:
 
     @property
     def context(self) -> Context:
-        return Context(self.engine.spec.vocab_size, self.model.end_ids, self.engine.sizing, self.tokenizer)
+        spec, routes = self.engine.spec, self.config.enable_return_routed_experts
+        has_experts = any(layer.router for layer in spec.layers)
+        return Context(spec.vocab_size, self.model.end_ids, self.engine.sizing, self.tokenizer, has_experts, routes)
+
+    def get_tokenizer(self) -> Any:
+        """The `transformers` tokenizer."""
+        return self._tokenizer().inner
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
-        """Continue each prompt as it stands. Params are one for all, or one for each prompt."""
-        return self._run_all(self._requests(_as_list(prompts), sampling_params, self.request), use_tqdm)
+        """Continue each prompt as it stands. Params and adapters are one for all, or one for each prompt."""
+        return self._run_all(self._requests(_as_list(prompts), sampling_params, lora_request, self.request), use_tqdm)
 
     def chat(
         self,
@@ -84,21 +109,33 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list. The options are those of `Tokenizer.render_chat`."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        build = functools.partial(self.chat_request, **template_options)
+        requests = self._requests(list(messages) if several else [messages], sampling_params, lora_request, build)
+        return self._run_all(requests, use_tqdm)
 
-        def build(conversation: Messages, params: SamplingParams) -> Request:
-            return self.chat_request(conversation, params, **template_options)
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        """The best continuations of each prompt."""
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError(f"params must be a BeamSearchParams, not {reprlib.repr(params)}")
+        requests = self._requests(_as_list(prompts), SamplingParams(), lora_request, self.request)
+        return self._run_all([self.beam_job(request, params) for request in requests], use_tqdm)
 
-        return self._run_all(
-            self._requests(list(messages) if several else [messages], sampling_params, build), use_tqdm
-        )
-
-    def score(self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = False) -> list[np.ndarray]:
+    def score(
+        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = False, lora_request: Adapters = None
+    ) -> list[np.ndarray]:
         """For each prompt, a float32 array with the logprob of each token after the first."""
-        requests = self._requests(_as_list(prompts), _SCORE_ONLY, self.request)
+        requests = self._requests(_as_list(prompts), _SCORE_ONLY, lora_request, self.request)
         results = self._run_all([dataclasses.replace(request, score_from=1) for request in requests], use_tqdm)
         for index, result in enumerate(results):
             if result.error:
@@ -106,7 +143,11 @@ class LLM:
                 raise ScoringError(f"prompt {index}: {result.error}", scores)
         return [result.prompt_token_logprobs for result in results]
 
-    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def adapter(self, lora: AdapterSource) -> Adapter | None:
+        """Read and check a LoRA adapter. A folder is read again once its files have changed."""
+        return self.model.adapters.load(lora)
+
+    def request(self, prompt: Prompt, params: SamplingParams, lora: AdapterSource = None) -> Request:
         """Tokenize and check a prompt."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields:
@@ -119,70 +160,70 @@ class LLM:
             ids = self._encode(text, add_special_tokens=True)
         else:
             raise RequestError(f"prompt must be a string, not {reprlib.repr(text)}")
-        request = Request(ids, params, text)
+        request = Request(ids, params, text, adapter=self.adapter(lora))
         self.context.check(request)
         return request
 
-    def chat_request(self, messages: Messages, params: SamplingParams, **template_options: Any) -> Request:
+    def chat_request(
+        self, messages: Messages, params: SamplingParams, lora: AdapterSource = None, **template_options: Any
+    ) -> Request:
         """Apply the chat template, then tokenize and check."""
         text = self._tokenizer().render_chat(messages, **template_options)
-        return self.request({"prompt": text, "prompt_token_ids": self._encode(text, add_special_tokens=False)}, params)
+        ids = self._encode(text, add_special_tokens=False)
+        return self.request({"prompt": text, "prompt_token_ids": ids}, params, lora)
 
-    def run(self, requests: Iterable[Request]) -> Iterator[RequestOutput]:
-        """Results in the order of the requests, which are read only as the engine has room for them."""
-        return self._drive(requests, partial_results=False)
+    def generation(self, request: Request) -> Generation:
+        return Generation(self.context, request, str(next(self._request_ids)))
 
-    def stream(self, request: Request) -> Iterator[RequestOutput]:
+    def beam_job(self, request: Request, params: BeamSearchParams, hooks: BeamHooks | None = None) -> BeamSearch:
+        """A search from the request's prompt, with its adapter."""
+        return BeamSearch(self.context, self.engine, request, params, hooks)
+
+    @overload
+    def run(self, jobs: Iterable[Request]) -> Iterator[RequestOutput]: ...
+    @overload
+    def run(self, jobs: Iterable[Job[Output]]) -> Iterator[Output]: ...
+    def run(self, jobs: Iterable[Any]) -> Iterator[Any]:
+        """Results in the order of the requests or jobs, which are read only as the engine has room for them."""
+        return drive(self.engine, self.lock, map(self._job, jobs))
+
+    @overload
+    def stream(self, job: Request) -> Iterator[RequestOutput]: ...
+    @overload
+    def stream(self, job: Job[Output]) -> Iterator[Output]: ...
+    def stream(self, job: Any) -> Iterator[Any]:
         """The result so far, after each step. Its text only grows, and the last one is finished."""
-        return self._drive([request], partial_results=True)
+        return drive(self.engine, self.lock, [self._job(job)], partial_results=True)
 
     def reset_prefix_cache(self) -> None:
         with self.lock:
             self.engine.pool.forget_prefixes()
 
-    def _drive(self, requests: Iterable[Request], partial_results: bool) -> Iterator[RequestOutput]:
-        source, pending, batch = iter(requests), deque[Generation](), self.engine.sizing.step.sequences
-        try:
-            while True:
-                with self.lock:
-                    while not pending or (
-                        len(self.engine.scheduler.waiting) < 2 * batch and len(pending) < _LOOKAHEAD * batch
-                    ):
-                        if (request := next(source, None)) is None:
-                            break
-                        pending.append(Generation(self.context, request, str(next(self._request_ids))))
-                        for sample in pending[-1].samples:
-                            self.engine.add(sample)
-                    if not pending:
-                        return
-                    if not pending[0].finished:
-                        self.engine.step()
-                    if not (pending[0].finished or partial_results):
-                        continue
-                    output = (pending.popleft() if pending[0].finished else pending[0]).output()
-                yield output
-        finally:
-            with self.lock:
-                for sample in (sample for generation in pending for sample in generation.samples):
-                    self.engine.remove(sample)
+    def _job(self, job: Request | Job[Any]) -> Job[Any]:
+        return self.generation(job) if isinstance(job, Request) else job
 
     def _requests(
-        self, prompts: list[Any], params: Params, build: Callable[[Any, SamplingParams], Request]
+        self, prompts: list[Any], params: Params, lora: Adapters, build: Callable[..., Request]
     ) -> list[Request]:
-        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
-            raise RequestError(f"sampling_params must be one SamplingParams, or one for each of {len(prompts)} prompts")
+        each = _for_each("sampling_params", SamplingParams() if params is None else params, len(prompts))
+        if not all(isinstance(one, SamplingParams) for one in each):
+            raise RequestError(f"sampling_params must be SamplingParams, not {reprlib.repr(params)}")
+        sources = _for_each("lora_request", lora, len(prompts))
         requests, seed = [], DefaultSeed(self.seed)
-        for index, pair in enumerate(zip(prompts, each, strict=True)):
+        adapters: dict[object, Adapter | None] = {}  # each is read once a call
+        for index, (prompt, one, source) in enumerate(zip(prompts, each, sources, strict=True)):
             try:
-                requests.append(seed.apply(build(*pair)))
-            except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+                key = source if isinstance(source, str | Path | LoRARequest) else id(source)
+                if key not in adapters:
+                    adapters[key] = self.adapter(source)
+                requests.append(seed.apply(build(prompt, one, adapters[key])))
+            except (RequestError, CheckpointError) as error:
+                raise type(error)(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
 
-    def _run_all(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
-        results = self.run(requests)
-        return list(progress.track(results, len(requests), "Generating") if show_progress else results)
+    def _run_all(self, jobs: list[Any], show_progress: bool) -> list[Any]:
+        results = self.run(jobs)
+        return list(progress.track(results, len(jobs), "Generating") if show_progress else results)
 
     def _tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -196,6 +237,20 @@ class LLM:
         if len(text) > 16 * limit and len(text) > limit * tokenizer.longest_token:  # too long even to tokenize
             raise RequestError(f"the prompt is too long: {len(text):,} characters cannot fit in {limit:,} tokens")
         return tokenizer.encode(text, add_special_tokens)
+
+
+def _named_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+    folder = Path(name).expanduser()
+    if tokenizer := Tokenizer.load(folder if folder.is_dir() else open_checkpoint(name).folder):
+        return tokenizer
+    raise CheckpointError(f"{name} has no tokenizer")
+
+
+def _for_each(name: str, value: Any, count: int) -> list[Any]:
+    each = list(value) if isinstance(value, list | tuple) else [value] * count
+    if len(each) != count:
+        raise RequestError(f"{name} must be one for all, or one for each of {count} prompts, and has {len(each)}")
+    return each
 
 
 def _as_list(prompts: Any) -> list[Any]:

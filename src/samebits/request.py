@@ -1,11 +1,12 @@
 """What is asked and what comes back, with vLLM's names. Validated here for every interface alike."""
 
 import hashlib
+import os
 import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, 16384)
@@ -53,22 +55,56 @@ class SamplingParams:
         check_integer("min_tokens", self.min_tokens, 0, 2**31 - 1 if self.max_tokens is None else self.max_tokens)
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "return_routed_experts"):
             check_choice(name, getattr(self, name), [True, False])
 
         stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if not all(isinstance(text, str) and text for text in stop):
             raise RequestError(f"stop must hold strings that are not empty, not {reprlib.repr(self.stop)}")
-        stop_token_ids = _as_tuple("stop_token_ids", self.stop_token_ids)
-        for token in stop_token_ids:
-            check_integer("each of stop_token_ids", token, 0)
         object.__setattr__(self, "stop", stop)
-        object.__setattr__(self, "stop_token_ids", tuple(map(int, stop_token_ids)))
+        object.__setattr__(self, "stop_token_ids", _clean_stop_ids(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", None if self.logit_bias is None else _clean_bias(self.logit_bias))
 
     @property
     def is_sampled(self) -> bool:
         return self.temperature > 0
+
+
+@dataclass(frozen=True)
+class BeamSearchParams:
+    """vLLM's fields, then those of `transformers`. docs/generation.md describes each."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    _: KW_ONLY
+    early_stopping: bool | str = False
+    n: int | None = None  # how many of the best sequences to return; None for beam_width
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        check_integer("beam_width", self.beam_width, 1, 1024)
+        check_integer("max_tokens", self.max_tokens, 1)
+        if self.temperature != 0:
+            raise RequestError(f"beam search does not sample: temperature must be 0, not {self.temperature!r:.40}")
+        check_number("length_penalty", self.length_penalty, -10, 10)
+        check_choice("early_stopping", self.early_stopping, [True, False, "never"])
+        if self.n is not None:
+            check_integer("n", self.n, 1, self.beam_width)
+        check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        for name in ("ignore_eos", "include_stop_str_in_output"):
+            check_choice(name, getattr(self, name), [True, False])
+        object.__setattr__(self, "stop_token_ids", _clean_stop_ids(self.stop_token_ids))
+
+
+def _clean_stop_ids(values: Any) -> tuple[int, ...]:
+    for token in _as_tuple("stop_token_ids", values):
+        check_integer("each of stop_token_ids", token, 0)
+    return tuple(map(int, values or ()))
 
 
 def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:
@@ -89,12 +125,43 @@ def _clean_bias(bias: Any) -> dict[int, float]:
     return clean
 
 
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """A PEFT folder with a name for messages. An adapter is known by its content, so the id is not used."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
+
+
+class Factors(NamedTuple):
+    """b @ a is added to a weight."""
+
+    a: np.ndarray  # [rank, inputs]
+    b: np.ndarray  # [outputs, rank], scaled
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter that has been fitted to a model. Two with the same content are equal."""
+
+    digest: str
+    name: str = field(compare=False)
+    factors: Mapping[Any, Factors] = field(compare=False, repr=False)  # by the key of the weight
+    owner: object = field(compare=False, repr=False)  # what fitted it
+
+
 @dataclass(frozen=True)
 class Request:
     prompt_token_ids: Sequence[int]
     params: SamplingParams
     prompt: str | None = None
     score_from: int | None = None  # also score the prompt's tokens from this index (1 or more) on
+    adapter: Adapter | None = None
 
 
 def prompt_hash(token_ids: Sequence[int]) -> bytes:
@@ -142,6 +209,7 @@ class CompletionOutput:
     digest: str
     token_logprobs: np.ndarray = field(repr=False, compare=False)  # float32, one for each of token_ids
     error: str | None = None
+    routed_experts: np.ndarray | None = field(default=None, repr=False, compare=False)  # [tokens - 1, layers, top_k]
 
 
 @dataclass
@@ -154,7 +222,26 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = field(compare=False)
     prompt_token_logprobs: np.ndarray = field(repr=False, compare=False)  # float32, for the scored prompt tokens
+    prompt_token_ranks: np.ndarray = field(repr=False, compare=False)  # int32, for the same
 
     @property
     def error(self) -> str | None:
         return next((output.error for output in self.outputs if output.error), None)
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's, then the generated ones
+    text: str  # of the same
+    cum_logprob: float
+    score: float  # what it was ranked by: the float32 total of its logprobs / length ** length_penalty
+    beam_indices: list[int]  # for each generated token, the place among the beams of the one that it continued
+    completion: CompletionOutput  # the generated part alone
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = field(compare=False)
+    error: str | None = None

@@ -21,11 +21,14 @@ class InputLine:
     kind: str  # one of _PROMPT_FIELDS
     content: Any
     params: SamplingParams
+    lora: str | None = None  # a PEFT folder
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any], index: int, defaults: Mapping[str, Any]) -> "InputLine":
+    def parse(
+        cls, fields: Mapping[str, Any], index: int, defaults: Mapping[str, Any], lora: str | None = None
+    ) -> "InputLine":
         """A null field counts as absent. A line without an id gets its index among the requests."""
-        check_names("field", fields, ["id", *_PROMPT_FIELDS, *_DEFAULTS])
+        check_names("field", fields, ["id", "lora", *_PROMPT_FIELDS, *_DEFAULTS])
         given = {name: value for name, value in fields.items() if value is not None}
         kinds = [name for name in _PROMPT_FIELDS if name in given]
         if len(kinds) != 1:
@@ -35,15 +38,16 @@ class InputLine:
         if given[kinds[0]] in ("", []):
             raise RequestError("the prompt is empty")
         params = SamplingParams(**{**defaults, **{name: given[name] for name in given.keys() & _DEFAULTS.keys()}})
-        return cls(given.get("id", index), kinds[0], given[kinds[0]], params)
+        return cls(given.get("id", index), kinds[0], given[kinds[0]], params, given.get("lora", lora))
 
     def request(self, llm: LLM, raw: bool, **template_options: Any) -> Request:
         """Unless `raw`, a text prompt is a user's message to a model that has a chat template."""
         if self.kind == "messages":
-            return llm.chat_request(self.content, self.params, **template_options)
+            return llm.chat_request(self.content, self.params, self.lora, **template_options)
         if self.kind == "prompt" and not raw and llm.tokenizer and llm.tokenizer.has_chat_template:
-            return llm.chat_request([{"role": "user", "content": self.content}], self.params, **template_options)
-        return llm.request({self.kind: self.content}, self.params)
+            messages = [{"role": "user", "content": self.content}]
+            return llm.chat_request(messages, self.params, self.lora, **template_options)
+        return llm.request({self.kind: self.content}, self.params, self.lora)
 
 
 def result_lines(line_id: Any, request: Request, result: RequestOutput, llm: LLM) -> Iterator[str]:
@@ -63,7 +67,10 @@ def result_lines(line_id: Any, request: Request, result: RequestOutput, llm: LLM
             "digest": output.digest,
             "prompt_token_ids": result.prompt_token_ids,
             "prompt_logprobs": _alternatives(result.prompt_logprobs),
+            "routed_experts": None if output.routed_experts is None else output.routed_experts.tolist(),
             "params": {name: value for name, value in dataclasses.asdict(params).items() if value != _DEFAULTS[name]},
+            "lora": request.adapter and request.adapter.name,
+            "lora_digest": request.adapter and request.adapter.digest,
             "model": llm.name,
             "fingerprint": llm.fingerprint,
             "format": FORMAT_VERSION,

@@ -33,9 +33,10 @@ def generate(
     model: ModelOption = DEFAULT_MODEL,
     input_file: Annotated[
         Path | None,
-        typer.Option("--input", help="JSON Lines: prompt, messages or prompt_token_ids; an id; any sampling field."),
+        typer.Option("--input", help="JSON Lines: prompt, messages or prompt_token_ids; id; lora; any sampling field."),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines here, not to standard output.")] = None,
+    lora: Annotated[str | None, typer.Option(help="A PEFT adapter's folder, for lines that name none.")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text as it stands, without the chat template.")
     ] = False,
@@ -68,7 +69,7 @@ def generate(
     source = files.read_json_lines(input_file) if input_file else enumerate({"prompt": text} for text in prompts or ())
     for index, (number, fields) in enumerate(source):
         with place(number):
-            lines[number] = InputLine.parse(fields, index, defaults)
+            lines[number] = InputLine.parse(fields, index, defaults, lora)
     if not lines:
         raise RequestError(f"{input_file} has no prompts")
 

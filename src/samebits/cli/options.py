@@ -51,6 +51,7 @@ engine_options = option_group(
         "gpu_memory_utilization": (float, "The share of the GPU's memory to use. Default: 0.9."),
         "max_model_len": (int, "The most tokens of a prompt and its output. Default: the model's, or what fits."),
         "enable_prefix_caching": (bool, "Reuse the work on shared prefixes. Default: on."),
+        "max_loras": (int, "The most different adapters in a batch. Default: 16."),
     },
 )
 

@@ -23,11 +23,13 @@ class Allocator:
         if not self.reuses_prefixes:
             return
         pages, best, first_present = [], 0, 0
+        # A block that the window has passed is not held, so it cannot give a sequence the routes that it lacks.
+        most_skipped = len(sequence.tokens if sequence.routes is None else sequence.routes) // self.block
         for block in range(-(-sequence.next_row // self.block)):
             page, count = self.pool.find(self._key(sequence, block), self._tokens(sequence, block, sequence.next_row))
             pages.append(page)
             end = block * self.block + count
-            if count and self._first_visible(end) >= first_present:
+            if count and first_present <= self._first_visible(end) <= most_skipped:
                 best = end
             if count < self.block:
                 if not self.window:

@@ -24,12 +24,18 @@ class Context:
     end_ids: frozenset[int]
     sizing: Sizing
     tokenizer: Tokenizer | None
+    has_experts: bool = False
+    always_return_routes: bool = False
+
+    @property
+    def outgrown(self) -> str:
+        return f"the output outgrew the KV cache, which has room for {self.sizing.max_length:,} tokens"
 
     def check(self, request: Request) -> None:
         ids, params, limit = request.prompt_token_ids, request.params, self.sizing.max_length
         if not ids:
             raise RequestError("the prompt is empty")
-        if len(ids) + (params.max_tokens != 0) > limit:
+        if len(ids) + (1 if params.max_tokens != 0 else -1) > limit:  # the last of a scored text is only a target
             source = "the KV cache has room for" if self.sizing.limited_by_cache else "the context is"
             raise RequestError(
                 f"the prompt is too long: it has {len(ids):,} tokens, and {source} {limit:,}, output included"
@@ -59,14 +65,21 @@ class Sample(Sequence):
     def __init__(self, context: Context, request: Request, index: int) -> None:
         prompt, params = request.prompt_token_ids, request.params
         score_from = None if index else 1 if params.prompt_logprobs is not None else request.score_from
-        super().__init__(prompt, (score_from or len(prompt)) - 1, generates=params.max_tokens != 0)
+        self._score_from, generates = score_from or len(prompt), params.max_tokens != 0
+        wants_routes = context.has_experts and (params.return_routed_experts or context.always_return_routes)
+        # Routes need every row to be computed, which takes at least one prediction.
+        first_row = min(self._score_from - 1, max(0, len(prompt) - 1 - (wants_routes and not generates)))
+        super().__init__(prompt, first_row, generates, adapter=request.adapter, wants_routes=wants_routes)
         self._context, self._params, self._index, self._prompt_length = context, params, index, len(prompt)
         self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else context.end_ids)}
         self._sampler = Sampler(params, prompt, index, self._stop_ids)
-        self.detokenizer = context.tokenizer and Detokenizer(
-            context.tokenizer, prompt, params.skip_special_tokens, params.stop, params.include_stop_str_in_output
-        )
+        self.detokenizer = None
+        if context.tokenizer and generates:
+            self.detokenizer = Detokenizer(
+                context.tokenizer, prompt, params.skip_special_tokens, params.stop, params.include_stop_str_in_output
+            )
         self.prompt_logprobs: list[float] = []
+        self.prompt_ranks: list[int] = []
         self.prompt_alternatives: list[dict[int, Logprob]] = []
         self.logprobs: list[float] = []
         self.alternatives: list[dict[int, Logprob]] = []
@@ -89,9 +102,11 @@ class Sample(Sequence):
         if self.next_row >= self._prompt_length:
             self._append(prediction)
             return
-        self.prompt_logprobs.append(prediction.logprob)
-        if self._params.prompt_logprobs is not None:
-            self.prompt_alternatives.append(self._alternatives(prediction, self._params.prompt_logprobs))
+        if self.next_row >= self._score_from:
+            self.prompt_logprobs.append(prediction.logprob)
+            self.prompt_ranks.append(prediction.rank)
+            if self._params.prompt_logprobs is not None:
+                self.prompt_alternatives.append(self._alternatives(prediction, self._params.prompt_logprobs))
         if self.next_row == self.rows:
             self.finish("length")
 
@@ -118,6 +133,7 @@ class Sample(Sequence):
             digest=digest(token_ids, self.logprobs),
             token_logprobs=np.array(self.logprobs, np.float32),
             error=self.error,
+            routed_experts=np.array(self.routes[: len(self.tokens) - 1]) if self.routes and self.finished else None,
         )
 
     def _append(self, prediction: Prediction) -> None:
@@ -137,7 +153,7 @@ class Sample(Sequence):
         elif len(self.logprobs) == params.max_tokens:
             self.finish("length")
         elif len(self.tokens) == sizing.max_length and sizing.limited_by_cache:
-            self.fail(f"the output outgrew the KV cache, which has room for {sizing.max_length:,} tokens")
+            self.fail(self._context.outgrown)
         elif len(self.tokens) == sizing.max_length:
             self.finish("length")
 
@@ -157,14 +173,14 @@ class Sample(Sequence):
 
 
 class Generation:
-    """A request and its samples. Add each of `samples` to the engine."""
+    """A job: a request and its samples."""
 
     def __init__(self, context: Context, request: Request, request_id: str) -> None:
         context.check(request)
         if request.params.is_sampled and request.params.seed is None:
             request = replace(request, params=replace(request.params, seed=secrets.randbits(53)))  # exact in any JSON
         self.request, self.request_id = request, request_id
-        self.samples = [Sample(context, request, index) for index in range(request.params.n)]
+        self.samples = self.sequences = [Sample(context, request, index) for index in range(request.params.n)]
 
     @property
     def finished(self) -> bool:
@@ -181,4 +197,5 @@ class Generation:
             finished=self.finished,
             num_cached_tokens=first.cached or 0,
             prompt_token_logprobs=np.array(first.prompt_logprobs, np.float32),
+            prompt_token_ranks=np.array(first.prompt_ranks, np.int32),
         )

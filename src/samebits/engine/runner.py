@@ -5,30 +5,36 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits import numerics
+from samebits.engine.routes import RouteCache
 from samebits.engine.scheduler import StepLimits, Work
 from samebits.engine.sequence import Draw, Prediction, to_logprobs
 from samebits.models.batch import Batch
 from samebits.models.decoder import Decoder
+from samebits.models.lora import AdapterStack, RowAdapters
 from samebits.models.positions import PositionEncoder
 from samebits.numerics import BLOCK
 from samebits.ops.interface import DRAW, EDIT, VERDICT, Buffer, Chunk, Kind, Program
+from samebits.request import Adapter
 
 _FEWEST_EDITS = 4096
 
 
 @dataclass(frozen=True)
 class _Shape:
-    """The capacities that a program is recorded for."""
+    """What a program is recorded for."""
 
     tokens: int
     predictions: int
     edits: int  # 0 if no row draws
+    adapters: AdapterStack | None  # None if no row has one
+    routes: bool
 
 
 @dataclass(frozen=True)
 class _Step:
     program: Program
     batch: Batch
+    banks: tuple[Buffer, Buffer]  # of adapters: for each token, and for each wanted row
     targets: Buffer  # the token to assess in each wanted row, or -1 for the best
     draws: Buffer
     edits: Buffer
@@ -43,9 +49,11 @@ class Runner:
         self._table_size = limits.sequences * -(-max_length // BLOCK)
         self._positions, self._window = PositionEncoder(self._spec), self._spec.window
         self._steps: dict[_Shape, _Step] = {}
+        self._adapters, self._routes = AdapterStack(self._ops, []), RouteCache(self._spec, pages)
 
     def copy_page(self, source: int, target: int) -> None:
         self._ops.copy_page(self._cache, source, target)
+        self._routes.copy_page(source, target)
 
     def run(self, batch: list[Work]) -> list[Prediction | None]:
         """A prediction for each wanted row, in order. None stands for logits that are not finite."""
@@ -57,11 +65,11 @@ class Runner:
         logit_rows: list[int] = []
         chunks, draws = [], {}
         for sequence, start, end in batch:
-            row, pages = len(tokens), sequence.pages
-            chunks.append(Chunk(row, end - start, start, pages))
+            row = len(tokens)
+            chunks.append(Chunk(row, end - start, start, sequence.pages))
             tokens += sequence.tokens[start:end]
             positions += range(start, end)
-            slots += [pages[position // BLOCK] * BLOCK + position % BLOCK for position in range(start, end)]
+            slots += sequence.slots(start, end)
             if sequence.wants_logits:
                 logit_rows += range(len(wanted), len(wanted) + end - sequence.next_row)
             wanted += range(row + sequence.next_row - start, row + end - start)
@@ -71,12 +79,9 @@ class Runner:
                     draws[len(targets)] = draw
                 targets.append(-1)
 
-        step = self._step(len(tokens), len(wanted), sum(len(draw.edits) for draw in draws.values()) + bool(draws))
-        long = (
-            np.repeat([int(work.sequence.long) for work in batch], [c.length for c in chunks])
-            if self._spec.switch
-            else 0
-        )
+        edits = sum(len(draw.edits) for draw in draws.values()) + bool(draws)
+        step, lengths = self._step(batch, len(tokens), len(wanted), edits), [chunk.length for chunk in chunks]
+        long = np.repeat([int(work.sequence.long) for work in batch], lengths) if self._spec.switch else 0
         self._ops.write(step.batch.positions, self._positions.encode(np.array(positions), long))
         columns = (
             (step.batch.tokens, tokens),
@@ -89,34 +94,54 @@ class Runner:
         self._ops.write_plan(step.batch.plan, chunks, self._window)
         if draws:
             self._write_draws(step, draws, len(wanted))
+        if step.batch.adapters:
+            banks = np.repeat([self._adapters.banks[work.sequence.adapter] for work in batch], lengths)
+            for buffer, rows in zip(step.banks, (banks, banks[wanted]), strict=True):
+                self._ops.write(buffer, rows.astype(np.int32)[:, None])
         step.program.run()
+        if step.batch.routes:
+            self._routes.record(batch, slots, [self._ops.read(ids, slice(len(tokens))) for ids in step.batch.routes])
         return self._predictions(step, len(wanted), logit_rows)
 
-    def _step(self, tokens: int, predictions: int, edits: int) -> _Step:
+    def _step(self, batch: list[Work], tokens: int, predictions: int, edits: int) -> _Step:
         tokens = self._ops.capacity(tokens, self._limits.tokens)
         predictions = self._ops.capacity(predictions, min(tokens, self._limits.predictions))
-        shape = _Shape(tokens, predictions, max(_FEWEST_EDITS, 4 ** -(-edits.bit_length() // 2)) if edits else 0)
+        edits = max(_FEWEST_EDITS, 4 ** -(-edits.bit_length() // 2)) if edits else 0
+        adapters = self._stack([work.sequence.adapter for work in batch if work.sequence.adapter])
+        shape = _Shape(tokens, predictions, edits, adapters, any(work.sequence.routes is not None for work in batch))
         if shape not in self._steps:
             self._steps[shape] = self._record(shape)
         return self._steps[shape]
+
+    def _stack(self, needed: list[Adapter]) -> AdapterStack | None:
+        """Loaded adapters stay while there is room, the latest first. A new set needs new programs."""
+        if not all(adapter in self._adapters.banks for adapter in needed):
+            kept = list(dict.fromkeys([*needed, *self._adapters.adapters]))
+            self._adapters = AdapterStack(self._ops, kept[: max(self._limits.adapters, len(set(needed)))])
+            self._steps = {shape: step for shape, step in self._steps.items() if not shape.adapters}
+        return self._adapters if needed else None
 
     def _record(self, shape: _Shape) -> _Step:
         ops, spec = self._ops, self._spec
         with ops.record() as program:
             rows, wanted = ops.rows(shape.tokens), ops.rows(shape.predictions)
+            banks = ops.input(rows, 1, Kind.INT), ops.input(wanted, 1, Kind.INT)
             batch = Batch(
                 tokens=ops.input(rows, 1, Kind.INT),
                 positions=ops.input(rows, self._positions.width, self._positions.kind),
                 slots=ops.input(rows, 1, Kind.INT),
                 plan=ops.attention_plan(rows, spec.heads, spec.kv_heads, spec.head_size, self._table_size),
                 wanted=ops.input(wanted, 1, Kind.INT),
+                adapters=RowAdapters(shape.adapters, banks[0]) if shape.adapters else None,
+                wanted_adapters=RowAdapters(shape.adapters, banks[1]) if shape.adapters else None,
+                routes=[] if shape.routes else None,
             )
             targets, draws = ops.input(wanted, 1, Kind.INT), ops.input(wanted, DRAW.itemsize // 4, Kind.INT)
             edits = ops.input(ops.rows(shape.edits), EDIT.itemsize // 4, Kind.INT)
             logits = self._decoder(batch, self._cache)
             if shape.edits:
                 ops.sample(logits, draws, edits, targets)
-            return _Step(program, batch, targets, draws, edits, logits, ops.assess(logits, targets))
+            return _Step(program, batch, banks, targets, draws, edits, logits, ops.assess(logits, targets))
 
     def _write_draws(self, step: _Step, draws: dict[int, Draw], rows: int) -> None:
         table, first_edit = np.zeros(rows, DRAW), 0

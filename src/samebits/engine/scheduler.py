@@ -24,6 +24,7 @@ class StepLimits:
     sequences: int
     tokens: int
     predictions: int
+    adapters: int = 1
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Scheduler:
             self.running[sequence] = None
         else:
             self.waiting[sequence] = None
+            self.waiting.move_to_end(sequence, last=parent is None)  # its siblings may be resting until it has run
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
@@ -95,11 +97,14 @@ class Scheduler:
 
     def _admit(self) -> None:
         prefills = [work for work in self._work if work.sequence.rows - work.start >= _WORTH_WAITING]
-        for sequence in list(islice(self.waiting, 4 * self.limits.sequences)) if self._has_room() else ():
+        ready = (sequence for sequence in self.waiting if sequence.next_row < sequence.rows)
+        adapters = {sequence.adapter for sequence in self.running} if self.waiting else set()
+        for sequence in list(islice(ready, 4 * self.limits.sequences)) if self._has_room() else ():
             if not self._has_room() or (len(self.running) >= self.limits.sequences and self._work):
                 return
-            if sequence.next_row >= sequence.rows:
-                continue
+            adapters.add(sequence.adapter)
+            if len(adapters - {None}) > self.limits.adapters and self._work:
+                return
             self._start(sequence)
             if any(self._will_share(sequence, work) for work in prefills):
                 self.allocator.stop(sequence)

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from samebits.numerics import BLOCK
+from samebits.request import Adapter
+
 
 class Prediction(NamedTuple):
     """What the row of one token says about the next."""
@@ -16,7 +19,7 @@ class Prediction(NamedTuple):
     top: float
     log_total: float
 
-    def logprobs(self, tokens: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def logprobs(self, tokens: np.ndarray | slice | int = slice(None)) -> np.ndarray:
         """Of other tokens, by the same arithmetic as `logprob`."""
         assert self.logits is not None
         return to_logprobs(self.logits[tokens], self.top, self.log_total)
@@ -45,11 +48,22 @@ class Sequence:
 
     wants_logits = False
 
-    def __init__(self, tokens: Iterable[int], first_row: int, generates: bool = True, salt: bytes = b"") -> None:
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        first_row: int,
+        generates: bool = True,
+        salt: bytes = b"",
+        adapter: Adapter | None = None,
+        wants_routes: bool = False,
+    ) -> None:
         self.tokens = list(tokens)
         self.next_row = first_row
         self.generates = generates  # whether the last token's row is wanted
-        self.salt = salt  # all but the tokens that its keys and values depend on
+        self.adapter = adapter
+        self.routes: list[np.ndarray] | None = [] if wants_routes else None  # [MoE layers, top_k] for each row so far
+        # All but the tokens that the contents of its pages depend on.
+        self.salt = salt + b"routes" * wants_routes + (adapter.digest.encode() if adapter else b"")
         self.finished = False
 
         # The scheduler's.
@@ -64,6 +78,10 @@ class Sequence:
     def rows(self) -> int:
         """How many rows are needed, as far as its tokens are known."""
         return len(self.tokens) - (not self.generates)
+
+    def slots(self, start: int, end: int) -> list[int]:
+        """Where in the cache these positions are."""
+        return [self.pages[position // BLOCK] * BLOCK + position % BLOCK for position in range(start, end)]
 
     def draw(self) -> Draw | None:
         """How to choose the next token. None takes the best."""

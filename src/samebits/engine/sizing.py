@@ -30,7 +30,7 @@ def size_engine(spec: ModelSpec, ops: Ops, config: EngineConfig) -> Sizing:
         raise RequestError(f"max_model_len is {length:,}, but the model's context is {spec.max_length:,} tokens")
     tokens = config.max_num_batched_tokens or ops.batch_tokens
     predictions = min(tokens, max(config.max_num_seqs, ops.logit_bytes // (4 * spec.vocab_size)))
-    step = StepLimits(min(config.max_num_seqs, tokens), tokens, predictions)
+    step = StepLimits(min(config.max_num_seqs, tokens), tokens, predictions, config.max_loras)
 
     page_bytes = ops.page_bytes(len(spec.layers), spec.kv_heads, spec.head_size)
     room = max(0, ops.free_bytes() - _step_bytes(spec, step))

@@ -49,6 +49,13 @@ class Detokenizer:
         self.text += new
         return self._cut_at_stop(len(new)) if may_stop else None
 
+    def whole(self, tokens: Sequence[int]) -> str:
+        """The text of a finished output."""
+        for token in tokens:
+            self.push(token, may_stop=False)
+        self.close()
+        return self.text
+
     def close(self) -> None:
         """No more tokens will come, so an unfinished character stays broken."""
         if not self._closed:

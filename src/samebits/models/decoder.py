@@ -1,7 +1,9 @@
 """The one decoder, assembled from a spec."""
 
+from samebits.models.attention import Attention
 from samebits.models.batch import Batch
-from samebits.models.layers import Attention, FeedForward, Linear, MixtureOfExperts, Scope
+from samebits.models.feedforward import FeedForward, MixtureOfExperts
+from samebits.models.linear import Linear, Scope
 from samebits.models.weights import Weights
 from samebits.ops.interface import Buffer, KVCache, Ops
 from samebits.spec import Learned, Sinusoidal
@@ -10,7 +12,7 @@ from samebits.spec import Learned, Sinusoidal
 class Block:
     def __init__(self, ops: Ops, weights: Weights, index: int) -> None:
         scope, spec, layer = Scope(ops, weights, index), weights.spec, weights.spec.layers[index]
-        self._ops, self._scale, self._is_last = ops, spec.residual_scale, index == len(spec.layers) - 1
+        self._ops, self._scale = ops, spec.residual_scale
         self._attention_norm = scope.norm("attention_norm")
         self._attention = Attention(scope, index)
         self._output = Linear(scope, ["o"])
@@ -19,17 +21,19 @@ class Block:
             MixtureOfExperts(scope, layer.router, bool(layer.shared_size)) if layer.router else FeedForward(scope)
         )
 
-    def __call__(self, hidden: Buffer, batch: Batch, cache: KVCache) -> Buffer:
-        ops = self._ops
+    def __call__(self, hidden: Buffer, batch: Batch, cache: KVCache, wanted_only: bool) -> Buffer:
+        ops, adapters = self._ops, batch.wanted_adapters if wanted_only else batch.adapters
         x = ops.norm(hidden, self._attention_norm)
         attended = self._attention(x, batch, cache)
-        if self._is_last:  # the other rows have left their keys and values, and nothing else of them is needed
+        if wanted_only:  # the other rows have left their keys and values, and nothing else of them is needed
             hidden, attended = ops.take(hidden, batch.wanted), ops.take(attended, batch.wanted)
             x = x if self._mlp_norm else ops.take(x, batch.wanted)
-        hidden = self._output(attended, scale=self._scale, residual=hidden)
+        hidden = self._output(attended, adapters, scale=self._scale, residual=hidden)
         if self._mlp_norm:
             x = ops.norm(hidden, self._mlp_norm)
-        return self._mlp(x, self._scale, hidden)
+        if isinstance(self._mlp, MixtureOfExperts):
+            return self._mlp(x, adapters, self._scale, hidden, batch.routes)
+        return self._mlp(x, adapters, self._scale, hidden)
 
 
 class Decoder:
@@ -49,6 +53,10 @@ class Decoder:
         if self._positions:
             positions = ops.embed(batch.positions, self._positions.matrix)
         hidden = ops.embed(batch.tokens, self._embedding.matrix, spec.embedding_scale, positions)
+        if batch.adapters:
+            hidden = batch.adapters.embedded(batch.tokens, spec.vocab_size, spec.embedding_scale, hidden)
         for block in self._blocks:
-            hidden = block(hidden, batch, cache)
-        return self._head(ops.norm(hidden, self._final_norm), scale=spec.logit_scale)
+            hidden = block(hidden, batch, cache, wanted_only=block is self._blocks[-1] and batch.routes is None)
+        if batch.routes is not None:
+            hidden = ops.take(hidden, batch.wanted)
+        return self._head(ops.norm(hidden, self._final_norm), batch.wanted_adapters, scale=spec.logit_scale)

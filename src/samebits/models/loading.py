@@ -8,6 +8,7 @@ from samebits.checkpoints.source import Checkpoint
 from samebits.config import EngineConfig
 from samebits.errors import ResourceError
 from samebits.memory import format_bytes
+from samebits.models.adapters import AdapterLoader
 from samebits.models.decoder import Decoder
 from samebits.models.description import describe
 from samebits.models.fingerprint import Fingerprint
@@ -23,6 +24,7 @@ class Model:
     dtype: np.dtype
     end_ids: frozenset[int]
     fingerprint: Fingerprint
+    adapters: AdapterLoader
 
 
 def load_model(checkpoint: Checkpoint, config: EngineConfig) -> Model:
@@ -44,4 +46,5 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig) -> Model:
     check_fit(sum(tensor.nbytes for tensor in weights.tensors.values() if tensor.resident is None))
     ops = device.create_ops(weights.dtype)
     fingerprint = Fingerprint(weights, description.end_ids, stored.files, ops.device_class)
-    return Model(Decoder(ops, weights), weights.dtype, description.end_ids, fingerprint)
+    adapters = AdapterLoader(description.family, weights)
+    return Model(Decoder(ops, weights), weights.dtype, description.end_ids, fingerprint, adapters)

@@ -1,0 +1,53 @@
+"""The feed-forward of a block: dense, or a mixture of experts."""
+
+from samebits.models.linear import Linear, Scope
+from samebits.models.lora import RowAdapters
+from samebits.ops.interface import Buffer, Groups, Kind
+from samebits.spec import Activation, Router
+
+
+class FeedForward:
+    """A dense feed-forward, a shared expert, or all routed experts at once."""
+
+    def __init__(self, scope: Scope, prefix: str = "", experts: int = 0) -> None:
+        spec = scope.weights.spec
+        self._activation = spec.activation
+        roles = ["gate", "up"] if spec.gated else ["up"]
+        self._up = Linear(scope, [prefix + role for role in roles], experts, spec.gated)
+        self._down = Linear(scope, [f"{prefix}down"], experts)
+
+    def __call__(
+        self,
+        x: Buffer,
+        adapters: RowAdapters | None,
+        scale: float = 1.0,
+        residual: Buffer | None = None,
+        groups: Groups | None = None,
+    ) -> Buffer:
+        inner = self._up(x, adapters, groups=groups, activation=self._activation, kind=Kind.OPERAND)
+        return self._down(inner, adapters, groups=groups, scale=scale, residual=residual)
+
+
+class MixtureOfExperts:
+    def __init__(self, scope: Scope, router: Router, has_shared_expert: bool) -> None:
+        self._ops, self._router = scope.ops, router
+        self._gate = Linear(scope, ["router"])
+        self._experts = FeedForward(scope, "expert_", router.experts)
+        self._shared = (FeedForward(scope, "shared_"), Linear(scope, ["shared_weight"])) if has_shared_expert else None
+
+    def __call__(
+        self, x: Buffer, adapters: RowAdapters | None, scale: float, residual: Buffer, routes: list[Buffer] | None
+    ) -> Buffer:
+        """The chosen experts' ids are appended to `routes`."""
+        ops, experts = self._ops, self._router.experts
+        ids, weights = ops.route(self._gate(x, adapters), self._router)
+        if routes is not None:
+            routes.append(ids)
+        slot_adapters = adapters.of_experts(ids, experts) if adapters else None
+        slots = self._experts(x, slot_adapters, groups=ops.group(ids, experts))  # [tokens * top_k, hidden]
+        hidden = ops.combine(slots, ids, weights, scale, residual)
+        if self._shared:
+            expert, gate = self._shared
+            weight = gate(x, adapters, activation=Activation.SIGMOID)
+            hidden = ops.combine(expert(x, adapters), None, weight, scale, hidden)
+        return hidden
