@@ -8,7 +8,7 @@ import numpy as np
 from samebits.checkpoints.source import Checkpoint, StoredTensors
 from samebits.models.description import describe
 from samebits.models.manifest import manifest
-from samebits.models.weights import tensor_name
+from samebits.models.weights import stored_shape, tensor_names
 from samebits.tensors import WEIGHT_TYPES, Tensor
 
 
@@ -16,11 +16,10 @@ def stored_shapes(config):
     """The tensors of a checkpoint with this config, in the first spelling of its family."""
     description = describe(Checkpoint("synthetic", config, dict))
     shapes, stored = manifest(description.spec), {}
-    for key, shape in shapes.items():
+    for key in shapes:
         place = next(place for place in description.family.weights if key.role in place.roles.split())
-        shape = (sum(shapes[key._replace(role=role)][0] for role in place.roles.split()), *shape[1:])
-        experts = (description.spec.layers[key.layer].router.experts,) if place.stacked else ()
-        stored[tensor_name(place, key)] = (*experts, *shape[:: -1 if place.transposed else 1])
+        names = tensor_names(place, key, description.spec)
+        stored |= dict.fromkeys(names, stored_shape(place, key, description.spec, shapes))
     return stored
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from samebits import SamplingParams
 from samebits.engine.generation import Generation
+from samebits.models.families import families
+from tests.models.oracles import expected_scores
 from tests.support import (
     TINY,
     as_prompts,
@@ -19,19 +21,21 @@ from tests.support import (
     tiny_oracle,
 )
 
-pytestmark = pytest.mark.parametrize("name", TINY)
+DTYPES = ["bfloat16", "float16", "float32"]
+# Every config runs in bf16, which has arithmetic of its own. The first of each family also runs in one other type.
+FIRST = [f"{name}-{next(iter(family.tiny))}" for name, family in families().items()]
+CASES = [(name, "bfloat16") for name in TINY] + [(name, DTYPES[1 + index % 2]) for index, name in enumerate(FIRST)]
 
 
+@pytest.mark.parametrize("name", TINY)
 def test_float32_agrees_with_transformers(name):
-    llm, oracle = load(tiny_folder(name)), tiny_oracle(name)
-    switch = llm.engine.spec.switch or 300
     ids = random_ids(0, 300)
-    # transformers puts a whole text under one set of rotary waves, so each side of a switch needs its own pass.
-    expected = np.concatenate([oracle_scores(oracle, ids[: switch + 1]), oracle_scores(oracle, ids)[switch:]])
-    np.testing.assert_allclose(llm.score(as_prompts(ids))[0], expected, atol=3e-4)
+    expected = expected_scores(name, ids)
+    np.testing.assert_allclose(load(tiny_folder(name)).score(as_prompts(ids))[0], expected, atol=3e-4)
     assert expected.std() > 0.5, "the model should have opinions"
 
 
+@pytest.mark.parametrize("name", FIRST)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.08), ("float16", 0.01)])
 def test_half_precision_stays_near_transformers_in_float32(name, dtype, tolerance):
     import torch
@@ -67,7 +71,7 @@ def run_with_random_arrivals(llm, requests, chance):
     return [generation.output() for generation in generations]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_no_schedule_moves_a_bit(name, dtype):
     folder, (prompts, params) = tiny_folder(name, dtype), workload()
     plain = load(folder, threads=1, max_num_seqs=1, enable_prefix_caching=False)

@@ -12,12 +12,15 @@ from huggingface_hub.utils import tqdm
 
 from samebits.checkpoints.safetensors_file import read_safetensors
 from samebits.checkpoints.source import Checkpoint, StoredTensors
+from samebits.checkpoints.torch_file import read_torch
 from samebits.errors import CheckpointError, first_line
 from samebits.tensors import Tensor
 
-_READERS = {"model.safetensors": read_safetensors}  # by the name of the unsharded file, the preferred first
+# By the name of the unsharded file, the preferred first.
+_READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_torch}
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 
+Reader = Callable[[Path], dict[str, Tensor]]
 Fetch = Callable[[str], Path | None]  # a file of the checkpoint, or None if it has no such file
 
 
@@ -30,6 +33,8 @@ class _Quiet(tqdm):
 
 def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
     path = Path(model).expanduser()
+    if path.is_file() and path.suffix not in (".json", *(Path(whole).suffix for whole in _READERS)):
+        raise CheckpointError(f"{model} is not a supported checkpoint file: give a folder, a .safetensors or a .bin")
     if model and path.exists():
         folder = path if path.is_dir() else path.parent
         fetch = partial(_local_file, folder)
@@ -52,7 +57,7 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
@@ -88,17 +93,19 @@ def _hub_file(model: str, commit: str, name: str) -> Path | None:
 
 
 def _open_tensors(model: str, folder: Path, fetch: Fetch, named: Path | None) -> StoredTensors:
-    for whole, read in _READERS.items():
+    """A file that the user named decides the format. A shard or an index stands for all the shards."""
+    suffixes = named.suffixes if named else []
+    readers = {whole: read for whole, read in _READERS.items() if Path(whole).suffix in suffixes}
+    for whole, read in (readers or _READERS).items():
         index = folder / f"{whole}.index.json"
-        shards = _shard_names(index) if index.is_file() else []
-        if named and named.suffix == Path(whole).suffix and named.name not in shards:
-            return StoredTensors(read(named), (named,))
-        if not named and (folder / whole).is_file():  # as in transformers, a whole file wins over shards
-            shards = []
-        if shards:
-            return _join_shards(model, shards, fetch, read)
-        if file := fetch(whole):
-            return StoredTensors(read(file), (file,))
+        if named and readers:
+            listing = named if named.suffix == ".json" else index
+            shards = _shard_names(listing) if listing.is_file() else []
+            return _join(model, shards if named == listing or named.name in shards else [named.name], fetch, read)
+        if index.is_file() and not (folder / whole).is_file():  # as in transformers, a whole file wins over shards
+            return _join(model, _shard_names(index), fetch, read)
+        if fetch(whole):
+            return _join(model, [whole], fetch, read)
     raise CheckpointError(f"{model} has no weights: there is no {' or '.join(_READERS)}, nor an index of shards")
 
 
@@ -109,14 +116,14 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(places.values()))
 
 
-def _join_shards(
-    model: str, names: list[str], fetch: Fetch, read: Callable[[Path], dict[str, Tensor]]
-) -> StoredTensors:
+def _join(model: str, names: list[str], fetch: Fetch, read: Reader) -> StoredTensors:
     files, tensors = [], dict[str, Tensor]()
     for name in names:
         file = fetch(name)
         if file is None:
             raise CheckpointError(f"{model} lacks the shard {name}, which its index lists")
+        if file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
+            raise CheckpointError(f"{file} is a Git LFS pointer and not the weights: run git lfs pull in its folder")
         shard = read(file)
         if repeated := tensors.keys() & shard.keys():
             raise CheckpointError(f"the tensor {min(repeated)} is in {name} and in another shard of {model}")

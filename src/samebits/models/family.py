@@ -1,5 +1,6 @@
 """What a family states: how its config maps to a spec, and where its weights are stored."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +10,20 @@ from samebits.spec import ModelSpec
 Config = Any  # a `transformers` config, with its family's defaults filled in
 
 
+def transformers_config(raw: Mapping[str, Any]) -> Config:
+    from transformers import CONFIG_MAPPING  # takes seconds, so only once it is needed
+
+    # The tensors state their own type, and transformers would import torch to look this one up.
+    options = {option: value for option, value in raw.items() if option not in ("dtype", "torch_dtype")}
+    return CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(options))
+
+
 @dataclass(frozen=True)
 class Stored:
-    """A module of a checkpoint. Its name may hold {layer} and {expert}; its tensors add .weight and .bias."""
+    """A module of a checkpoint. Its tensors add .weight and .bias to its name.
+
+    The name may hold {layer} and {expert}, and {head} for a norm that is stored as one module for each head.
+    """
 
     name: str
     roles: str  # as in manifest.py. Several, with spaces between, are joined along the outputs in that order
@@ -29,3 +41,4 @@ class Family:
     prefix: str = "model."  # tensor names count as the same with it and without
     unused: str = r".*rotary_emb\.inv_freq"  # matches stored tensors that are not weights
     fixed: Mapping[str, Any] = field(default_factory=dict)  # config options of which only this value is implemented
+    config: Callable[[Mapping[str, Any]], Config] = transformers_config  # fills in defaults and older spellings

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -35,18 +36,23 @@ class Fingerprint:
         layout = [[*key, tensor.dtype.name] for key, tensor in tensors.items()]
         memo = _cache_folder() / _hash([self._stamps, self._config, layout])
         if self._sources:
-            with contextlib.suppress(OSError):
-                return memo.read_text()
-        if _stamps(self._sources) != self._stamps:
-            raise CheckpointError(f"the files in {self._sources[0].parent} changed after loading; load the model again")
+            with contextlib.suppress(OSError, UnicodeError):
+                if re.fullmatch("[0-9a-f]{64}", known := memo.read_text()):
+                    return known
+        self._check_unchanged()
         with ThreadPoolExecutor(memory.usable_cores()) as pool:
             contents = _hash([layout, list(pool.map(_hash_tensor, tensors.values()))])
+        self._check_unchanged()
         if self._sources:
             with contextlib.suppress(OSError, SamebitsError):  # without a writable cache, the cost is paid again
                 memo.parent.mkdir(parents=True, exist_ok=True)
                 with files.replacing(memo) as file:
                     file.write(contents)
         return contents
+
+    def _check_unchanged(self) -> None:
+        if _stamps(self._sources) != self._stamps:
+            raise CheckpointError(f"the files in {self._sources[0].parent} changed after loading; load the model again")
 
 
 def _settings(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """Llama, and the many models that use its layout, such as SmolLM2."""
 
-from samebits.models.common import LLAMA_MLP, LLAMA_TRUNK, TINY_LLAMA, llama_like, roles_if
+from samebits.models.common import LLAMA_MLP, LLAMA_TRUNK, llama_like, roles_if
 from samebits.models.family import Config, Family
+from samebits.models.tiny import TINY_LLAMA
 from samebits.spec import ModelSpec
 
 
@@ -10,6 +11,8 @@ def _spec(config: Config) -> ModelSpec:
     return llama_like(config, biases=biases)
 
 
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
+
 FAMILY = Family(
     "llama",
     _spec,
@@ -17,5 +20,6 @@ FAMILY = Family(
     tiny={
         "plain": TINY_LLAMA,
         "biased": {**TINY_LLAMA, "attention_bias": True, "mlp_bias": True, "head_dim": 20, "tie_word_embeddings": True},
+        "llama3": {**TINY_LLAMA, "rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **_LLAMA3}},
     },
 )

@@ -1,0 +1,65 @@
+"""What a checkpoint is and what it needs, from its config alone."""
+
+import math
+from collections import Counter
+
+from samebits import memory
+from samebits.checkpoints.source import Checkpoint
+from samebits.memory import format_bytes
+from samebits.models.description import describe
+from samebits.models.manifest import manifest, parameter_count
+from samebits.models.rotary import scaling_in_words
+from samebits.spec import Layer, ModelSpec, Rotary
+from samebits.tensors import BFLOAT16, FLOAT32, WEIGHT_TYPES
+
+
+def summarise(checkpoint: Checkpoint) -> dict[str, str]:
+    """Labelled lines, in the order to show them."""
+    description = describe(checkpoint)
+    spec, raw, layers = description.spec, checkpoint.config, description.spec.layers
+    parameters, active = parameter_count(spec), _active_parameters(spec)
+    stated = WEIGHT_TYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")))
+    dtype = FLOAT32 if stated is None else stated
+    token_bytes = 2 * len(layers) * spec.kv_heads * spec.head_size * (2 if dtype == BFLOAT16 else 4)
+    weights, cache = parameters * dtype.itemsize, (spec.window or spec.max_length) * token_bytes
+    positions, scaling = type(spec.positions).__name__.lower(), "none"
+    if isinstance(spec.positions, Rotary):
+        positions += f", on {2 * len(spec.positions.waves.frequencies)} channels of a head"
+        scaling = scaling_in_words(description.config)
+    return {
+        "family": description.family.model_type,
+        "parameters": f"{parameters:,}" + f", of which a token uses {active:,}" * (active < parameters),
+        "vocabulary": f"{spec.vocab_size:,}",
+        "layers": f"{len(layers)}, of width {spec.hidden_size:,}",
+        "attention": f"{spec.heads} heads of {spec.head_size} channels, {spec.kv_heads} KV heads",
+        "feed-forward": _by_layer([None if one.router else f"dense, of width {one.inner_size:,}" for one in layers]),
+        "experts": _by_layer([_experts(one) for one in layers]),
+        "context": f"{spec.max_length:,} tokens",
+        "window": _by_layer([f"{one.window:,} tokens" if one.window else None for one in layers]),
+        "positions": positions,
+        "scaling": scaling,
+        "end ids": ", ".join(map(str, sorted(description.end_ids))) or "none",
+        "weights": f"{format_bytes(weights)} in {dtype}" + " (assumed: the config names no type)" * (stated is None),
+        "KV cache": f"{token_bytes:,} bytes a token, about {format_bytes(cache)} for the longest sequence",
+        "memory": f"{format_bytes(weights + cache)} for the weights and one full context; "
+        f"{format_bytes(memory.available_bytes())} of main memory is free",
+    }
+
+
+def _active_parameters(spec: ModelSpec) -> int:
+    top_k = {index: layer.router.top_k for index, layer in enumerate(spec.layers) if layer.router}
+    shapes = manifest(spec).items()
+    return sum(math.prod(shape) for key, shape in shapes if key.expert is None or key.expert < top_k[key.layer or 0])
+
+
+def _experts(layer: Layer) -> str | None:
+    if not layer.router:
+        return None
+    shared = f", and a shared one of width {layer.shared_size:,}" if layer.shared_size else ""
+    return f"{layer.router.top_k} of {layer.router.experts} for each token, of width {layer.inner_size:,}{shared}"
+
+
+def _by_layer(texts: list[str | None]) -> str:
+    """Each different text, with how many layers it is true of unless that is all."""
+    counts = Counter(filter(None, texts)).items()
+    return "; ".join(text + f", in {n} of {len(texts)} layers" * (n < len(texts)) for text, n in counts) or "none"
