@@ -125,12 +125,12 @@ def test_prefix_reuse_never_mixes_the_two_sets_of_factors(lengths):
 
 
 def test_dynamic_scaling_is_refused_where_it_would_change_old_keys():
-    llm, ids = load(tiny_folder("mixtral-window")), random_ids(0, 1025)
-    scores = llm.score(as_prompts(ids[:1024]))[0]
-    np.testing.assert_allclose(scores, expected_scores("mixtral-window", ids[:1024]), atol=1e-3)
+    llm, ids = load(tiny_folder("mixtral-window")), random_ids(0, 1026)
+    scores = llm.score(as_prompts(ids[:1025]))[0]
+    np.testing.assert_allclose(scores, expected_scores("mixtral-window", ids[:1025]), atol=1e-3)
     [output] = generate(llm, [ids[:1020]], greedy(100))
     assert (len(output.token_ids), output.finish_reason) == (4, "length")
-    with pytest.raises(RequestError, match="1,025 tokens, and the context is 1,024"):
+    with pytest.raises(RequestError, match="1,026 tokens, and the context is 1,024"):
         llm.score(as_prompts(ids))
     with pytest.raises(RequestError, match="the model's context is 1,024"):
         load(tiny_folder("mixtral-window"), max_model_len=2048)
