@@ -48,6 +48,10 @@ def tiny_oracle(name, seed=0, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if name.startswith("fairseq-"):  # transformers has no such family
+        from tests.fairseq.oracle import Oracle
+
+        return Oracle(tiny_config(name, **changes), seed)
     config = AutoConfig.for_model(**json.loads(json.dumps(tiny_config(name, **changes))))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(seed)

@@ -1,11 +1,20 @@
 """Readers of checkpoint formats. They know files, and nothing of families."""
 
 import os
+from dataclasses import replace
+from pathlib import Path
 
-from samebits.checkpoints import huggingface
+from samebits.checkpoints import fairseq, huggingface, writing
 from samebits.checkpoints.source import Checkpoint
 
 
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """From a hub name, a folder, or a file in such a folder."""
-    return huggingface.open_checkpoint(os.fspath(model), revision)
+    """From a hub name, a folder, a file in such a folder, or the common name of fairseq's shards."""
+    name = os.fspath(model)
+    if name and fairseq.claims(path := Path(name).expanduser()):
+        return fairseq.open_checkpoint(path)
+    checkpoint = huggingface.open_checkpoint(name, revision)
+    facts = {**checkpoint.facts, **writing.format_facts(checkpoint)}
+    if checkpoint.folder and checkpoint.config.get("model_type") == fairseq.MODEL_TYPE:
+        facts |= fairseq.training_facts(checkpoint.config, checkpoint.folder)
+    return replace(checkpoint, facts=facts)

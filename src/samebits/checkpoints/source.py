@@ -21,3 +21,4 @@ class Checkpoint:
     open_tensors: Callable[[], StoredTensors]  # may download, so it is called once the config has been accepted
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     folder: Path | None = None  # where its tokenizer is
+    facts: Mapping[str, str] = field(default_factory=dict)  # what `inspect` says of its files: text, by label
