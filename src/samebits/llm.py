@@ -14,7 +14,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from samebits import progress
-from samebits.checkpoints import open_checkpoint
+from samebits.checkpoints import fairseq, open_checkpoint
 from samebits.checkpoints.source import Checkpoint
 from samebits.config import DEFAULT_MODEL, EngineConfig
 from samebits.engine.beams import BeamHooks, BeamSearch
@@ -22,6 +22,7 @@ from samebits.engine.engine import Engine
 from samebits.engine.generation import Context, Generation
 from samebits.engine.job import Job, drive
 from samebits.errors import CheckpointError, RequestError, SamebitsError, check_names
+from samebits.inputs import fairseq_text
 from samebits.inputs.text import Messages, Tokenizer
 from samebits.models.adapters import AdapterSource
 from samebits.models.loading import load_model
@@ -72,7 +73,7 @@ class LLM:
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         self.name = checkpoint.name
         self.model = load_model(checkpoint, self.config)
-        self.tokenizer = Tokenizer.load(checkpoint.folder) if tokenizer is None else _named_tokenizer(tokenizer)
+        self.tokenizer = _own_tokenizer(checkpoint) if tokenizer is None else _named_tokenizer(tokenizer)
         self.engine = Engine(self.model.decoder, self.config)
         self.lock = threading.RLock()  # held for each use of the engine
         self._request_ids = itertools.count()
@@ -237,6 +238,12 @@ class LLM:
         if len(text) > 16 * limit and len(text) > limit * tokenizer.longest_token:  # too long even to tokenize
             raise RequestError(f"the prompt is too long: {len(text):,} characters cannot fit in {limit:,} tokens")
         return tokenizer.encode(text, add_special_tokens)
+
+
+def _own_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    if checkpoint.config.get("model_type") == fairseq.MODEL_TYPE:
+        return fairseq_text.load_tokenizer(checkpoint.folder, checkpoint.config)
+    return Tokenizer.load(checkpoint.folder)
 
 
 def _named_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:

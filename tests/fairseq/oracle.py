@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from transformers import XGLMConfig, XGLMForCausalLM
+from transformers import XGLMConfig, XGLMModel
 
 PAD = 1
 
@@ -90,15 +91,19 @@ class Oracle(nn.Module):
             attention_heads=options["decoder_attention_heads"],
             activation_function=options["activation_fn"].replace("gelu_accurate", "gelu_pytorch_tanh"),
             scale_embedding=not options.get("no_scale_embedding"),
-            tie_word_embeddings=options["share_decoder_input_output_embed"],
             attn_implementation="eager",
         )
-        self.xglm = XGLMForCausalLM(config)
+        self.decoder = XGLMModel(config)  # its modules have fairseq's names
+        self.decoder.output_projection = nn.Linear(width, options["vocab_size"], bias=False)
+        if options["share_decoder_input_output_embed"]:
+            self.decoder.output_projection.weight = self.decoder.embed_tokens.weight
         if options.get("decoder_learned_pos"):
-            self.xglm.model.embed_positions = LearnedPositions(options["max_target_positions"] + PAD + 1, width)
+            self.decoder.embed_positions = LearnedPositions(options["max_target_positions"] + PAD + 1, width)
         period = options["moe_freq"]
-        for layer in self.xglm.model.layers[period - 1 :: period] if period else ():
-            layer.fc1 = Experts(options, layer.activation_fn)
+        for layer in self.decoder.layers[period - 1 :: period] if period else ():
+            layer.moe_layer = Experts(options, layer.activation_fn)
+            del layer.fc1
+            layer.fc1 = layer.moe_layer.forward
             layer.activation_fn = layer.fc2 = nn.Identity()
         generator = torch.Generator().manual_seed(seed)
         for key, weight in self.named_parameters():
@@ -114,7 +119,14 @@ class Oracle(nn.Module):
         return [module for module in self.modules() if isinstance(module, Experts)]
 
     def forward(self, ids, **inputs):
-        return self.xglm(ids, use_cache=False, **inputs)
+        hidden = self.decoder(ids, use_cache=False, **inputs).last_hidden_state
+        return SimpleNamespace(logits=self.decoder.output_projection(hidden))
+
+    def get_input_embeddings(self):
+        return self.decoder.embed_tokens
+
+    def get_output_embeddings(self):
+        return self.decoder.output_projection
 
     def scores(self, ids, fraction=1.0, padded_to=0):
         """The logprob of each token after the first, as `eval_lm` finds it at batch size 1."""
@@ -135,10 +147,7 @@ class Oracle(nn.Module):
         weights = {"decoder.version": torch.tensor([3.0])}
         if not self.options.get("decoder_learned_pos"):
             weights["decoder.embed_positions._float_tensor"] = torch.zeros(1)
-        for key, weight in self.xglm.state_dict().items():
-            key = key.replace("model.", "decoder.").replace("lm_head", "decoder.output_projection")
-            weights[key.replace("fc1.gate", "moe_layer.gate").replace("fc1.experts", "moe_layer.experts")] = weight
-        return weights
+        return weights | self.state_dict()
 
     def save_pretrained(self, folder):
         """As a converted folder."""

@@ -7,9 +7,11 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from samebits.checkpoints import open_checkpoint
 from samebits.checkpoints.fairseq import with_overrides
+from samebits.cli import app
 from samebits.errors import CheckpointError
 from tests.fairseq import layouts
 from tests.fairseq.oracle import Oracle, tiny_options
@@ -70,7 +72,7 @@ def test_scores_agree_with_xglm_and_torchscale(tmp_path, changes):
 
 @pytest.mark.slow
 def test_the_listing_of_the_15b_release(tmp_path):
-    oracle = Oracle(tiny_options(moe_expert_count=512, vocab_size=51200, decoder_layers=2))
+    oracle = Oracle(tiny_options(moe_expert_count=512, decoder_layers=2))
     path = layouts.write_ranks(tmp_path, oracle, 64)
     assert {file.name for file in tmp_path.iterdir()} == {"model-shared.pt", *(f"model-rank-{r}.pt" for r in range(64))}
     facts = open_checkpoint(path).facts
@@ -257,3 +259,13 @@ def test_other_kinds_of_file_are_told_apart(tmp_path):
     path = layouts.save(tmp_path / "translation.pt", oracle_of(), {"encoder.version": torch.ones(1)})
     with pytest.raises(CheckpointError, match="has an encoder"):
         open_checkpoint(path)
+
+
+def test_generate_takes_the_name_that_does_not_exist(copy_of):
+    folder = copy_of("flat")
+    (folder / "dict.txt").write_text("".join(f"w{token} 1\n" for token in range(4, 203)))
+    ids = [2, 9, 70]
+    for _ in range(4):
+        ids.append(int(oracle_of()(torch.tensor([ids])).logits[0, -1].argmax()))
+    answer = CliRunner().invoke(app, ["generate", "w9 w70", "--model", str(folder / "x.pt"), "--max-tokens", "4"])
+    assert answer.stdout.split() == [f"w{token}" for token in ids[3:]]
