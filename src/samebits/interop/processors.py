@@ -1,0 +1,150 @@
+"""The logits processors and stopping criteria of a call.
+
+Those of `transformers` that read a row's history see that row alone, without padding. The caller's own code sees the
+batch as it would unpatched, since it may count from the padded width or keep state for each row.
+"""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers as hf
+
+from samebits.errors import RequestError, first_line
+from samebits.interop.arguments import Call
+
+_PENALTY = hf.RepetitionPenaltyLogitsProcessor
+_FILTERS = {hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper}
+_READ_HISTORY = {
+    _PENALTY,
+    hf.MinLengthLogitsProcessor,
+    hf.NoRepeatNGramLogitsProcessor,
+    hf.NoBadWordsLogitsProcessor,
+    hf.SequenceBiasLogitsProcessor,
+    hf.ForcedBOSTokenLogitsProcessor,
+    hf.ForcedEOSTokenLogitsProcessor,
+    hf.StopStringCriteria,
+}
+_NOT_PORTABLE = {  # they use torch's sums, libm or torch's random numbers
+    hf.TopPLogitsWarper,
+    hf.MinPLogitsWarper,
+    hf.TopHLogitsWarper,
+    hf.TypicalLogitsWarper,
+    hf.EpsilonLogitsWarper,
+    hf.EtaLogitsWarper,
+    hf.LogitNormalization,
+    hf.ExponentialDecayLengthPenalty,
+    hf.WatermarkLogitsProcessor,
+    hf.SynthIDTextWatermarkLogitsProcessor,
+}
+
+
+class Processors:
+    """A row has `num_beams` lines in each tensor. Ids are padded on the left, and all tensors are on the CPU."""
+
+    def __init__(self, model: Any, call: Call) -> None:
+        self._call, self._width = call, call.config.num_beams
+        self._callers = {id(one) for one in (*call.logits_processor, *call.stopping_criteria)}
+        try:
+            chains = [_chain(model, call, row) for row in range(len(call.prompts))]
+            self._criteria = _criteria(model, call)
+        except (ValueError, TypeError) as error:
+            raise RequestError(first_line(error)) from None
+        stages = list(zip(*chains, strict=True))  # each has a processor for every row
+        kinds = [None if id(stage[0]) in self._callers else type(stage[0]) for stage in stages]
+
+        # The sample op does what the last stages do, unless they are both min-p and top-p, which it takes in turn
+        # the other way round. Those stages then serve only to show the scores.
+        split = len(stages)
+        while self._width == 1 and split and kinds[split - 1] in (*_FILTERS, hf.LogitNormalization):
+            split -= 1
+        self.engine_filters = not _FILTERS & set(kinds[:split]) and not {
+            hf.TopPLogitsWarper,
+            hf.MinPLogitsWarper,
+        } <= set(kinds)
+        if not self.engine_filters:
+            split = len(stages) - (kinds[-1] is hf.LogitNormalization)
+        self._deciding, self._showing = stages[:split], stages[split:]
+
+        in_engine = {hf.MinLengthLogitsProcessor, *([_PENALTY] if self._width == 1 else [])}
+        self.needs_host = bool(set(kinds[:split]) - in_engine or self._criteria)
+        if names := [kind.__name__ for kind in kinds[:split] if kind and kind in _NOT_PORTABLE]:
+            warnings.warn(
+                f"{', '.join(names)} will run in torch: the result does not depend on the batch, "
+                "but may differ between machines",
+                stacklevel=2,
+            )
+
+    def decide(self, ids: torch.Tensor, scores: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        """The scores that the next tokens of these unfinished rows are chosen from. This may change its argument."""
+        scores = self._apply(self._deciding, ids, scores, rows)
+        best = scores.numpy().reshape(len(self._call.prompts), -1).max(1)[list(rows)]
+        if not np.isfinite(best).all() and (self._call.config.do_sample or np.isnan(best).any()):
+            row = rows[int(np.isfinite(best).argmin())]
+            raise RequestError(f"the logits processors left prompt {row // self._call.copies} no valid scores")
+        return scores
+
+    def show(self, ids: torch.Tensor, scores: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        """From the result of `decide`, what `transformers` returns as scores."""
+        return self._apply(self._showing, ids, scores.clone(), rows)
+
+    def stops(self, ids: torch.Tensor, scores: Any, rows: Sequence[int]) -> list[bool]:
+        """Whether each line of ids is complete. Line i belongs to rows[i]."""
+        device, done = self._call.input_ids.device, torch.zeros(len(ids), dtype=torch.bool)
+        for criterion in self._criteria:
+            on = device if id(criterion) in self._callers else "cpu"
+            if type(criterion) in _READ_HISTORY:
+                lines = (ids[line : line + 1, len(self._call.padding(row)) :] for line, row in enumerate(rows))
+                done |= torch.cat([criterion(line.to(on), scores) for line in lines]).cpu()
+            else:
+                done |= torch.as_tensor(criterion(ids.to(on), scores), dtype=torch.bool, device="cpu")
+        return done.tolist()
+
+    def _apply(
+        self, stages: Sequence[Any], ids: torch.Tensor, scores: torch.Tensor, rows: Sequence[int]
+    ) -> torch.Tensor:
+        for stage in stages:
+            first, is_callers = stage[0], id(stage[0]) in self._callers
+            device = self._call.input_ids.device if is_callers else "cpu"
+            ids, scores = ids.to(device), scores.to(device)
+            if is_callers and (type(first) not in _READ_HISTORY or getattr(first, "prompt_ignore_length", None)):
+                result = first(ids, scores)
+                if not isinstance(result, torch.Tensor) or result.shape != scores.shape:
+                    raise RequestError(f"{type(first).__name__} must return scores of the shape {list(scores.shape)}")
+                scores = result.to(torch.float32, copy=result is not scores)  # it may be a tensor that they keep
+                continue
+            for row in rows:
+                lines = slice(row * self._width, (row + 1) * self._width)
+                scores[lines] = stage[row](ids[lines, len(self._call.padding(row)) :], scores[lines])
+        return scores.cpu()
+
+
+def _chain(model: Any, call: Call, row: int) -> Sequence[Any]:
+    """The processors that `transformers` would use for this row alone, with the caller's among them."""
+    config, length, padding = copy.copy(call.config), len(call.prompts[row]), call.padding(row)
+    config.max_length, config.num_return_sequences = length + call.most_tokens[row], 1
+    config.min_length = length + call.fewest_tokens[row] if any(call.fewest_tokens) else 0
+    config.min_new_tokens, config.min_p = None, config.min_p or None
+
+    def allowed_tokens(_: int, ids: torch.Tensor) -> Any:
+        return call.prefix_allowed_tokens_fn(row // call.copies, torch.cat([padding, ids]).to(call.input_ids.device))
+
+    return model._get_logits_processor(
+        generation_config=config,
+        input_ids_seq_length=length,
+        encoder_input_ids=call.aligned_ids[row : row + 1, len(padding) :],
+        prefix_allowed_tokens_fn=call.prefix_allowed_tokens_fn and allowed_tokens,
+        logits_processor=hf.LogitsProcessorList(call.logits_processor),
+        device="cpu",
+        model_kwargs={},
+    )
+
+
+def _criteria(model: Any, call: Call) -> Sequence[Any]:
+    """All but the length and the end ids."""
+    config = copy.copy(call.config)
+    config.max_length = config._eos_token_tensor = None
+    return model._get_stopping_criteria(config, hf.StoppingCriteriaList(call.stopping_criteria), call.tokenizer)
