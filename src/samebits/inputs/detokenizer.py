@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from samebits.inputs.text import Tokenizer
 
-_CONTEXT = 6  # prompt tokens to decode along, since a token's text can depend on what precedes it
 _BROKEN = "\ufffd"
 
 
 class Detokenizer:
+    """A token's text depends on what precedes it: a first space may be dropped, and a character may span tokens.
+
+    So it decodes a window: one token whose text is out already, then those that wait for the rest of a character.
+    """
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -21,31 +25,33 @@ class Detokenizer:
         self.offsets: list[int] = []  # where in the text each token starts
         self._tokenizer, self._skip, self._stop, self._include_stop = tokenizer, skip_special_tokens, stop, include_stop
         self._closed = False
-        # The window is tokens whose text is out already, then tokens that wait for the rest of a character.
-        self._window = list(prompt[-_CONTEXT:])
-        if self._decode().endswith(_BROKEN):  # a prompt that ends inside a character keeps its broken end
-            self._window = []
-        self._settled, self._given = len(self._window), len(self._decode())
+        self._window: list[int] = []
+        self._given = 0  # characters of the window that are out
+        self._stable = 0  # characters of the text that cannot start a stop string
+        if any(self._decode([token]) for token in reversed(prompt)):
+            self._start_after(prompt[-1], self._decode(prompt[-1:]))
 
     @property
     def stable_text(self) -> str:
         """The start of the text that no stop string can take back."""
-        if self._closed or self._include_stop:
+        if self._closed or self._include_stop or not self._stop:
             return self.text
-        held = (n for stop in self._stop for n in range(1, len(stop)) if self.text.endswith(stop[:n]))
-        return self.text[: len(self.text) - max(held, default=0)]
+        while not any(stop.startswith(self.text[self._stable :]) for stop in self._stop):
+            self._stable += 1
+        return self.text[: self._stable]
 
     def push(self, token: int, may_stop: bool = True) -> str | None:
         """Add a token. If that completes a stop string, cut the text there and return the string."""
         self.offsets.append(len(self.text))
+        alone = self._decode([token])
+        if not alone and self._tokenizer.decode([token], False):  # a special token that is skipped
+            return None
         self._window.append(token)
-        decoded = self._decode()
-        whole = decoded.rstrip(_BROKEN)
-        new = whole[self._given :]
+        decoded = self._decode(self._window)
+        new = decoded.rstrip(_BROKEN)[self._given :]
         self._given += len(new)
-        if new and whole == decoded:
-            self._window = self._window[self._settled :]
-            self._settled, self._given = len(self._window), len(self._decode())
+        if not decoded.endswith(_BROKEN):
+            self._start_after(token, alone)
         self.text += new
         return self._cut_at_stop(len(new)) if may_stop else None
 
@@ -59,11 +65,19 @@ class Detokenizer:
     def close(self) -> None:
         """No more tokens will come, so an unfinished character stays broken."""
         if not self._closed:
-            self.text += self._decode()[self._given :]
+            self.text += self._decode(self._window)[self._given :]
             self._closed = True
 
-    def _decode(self) -> str:
-        return self._tokenizer.decode(self._window, self._skip)
+    def _start_after(self, token: int, alone: str) -> None:
+        """A token that is not whole characters by itself could spoil the bytes after it, so a letter stands in."""
+        if alone and _BROKEN not in alone:
+            self._window, self._given = [token], len(alone)
+        else:
+            self._window = self._tokenizer.encode("a", add_special_tokens=False)
+            self._given = len(self._decode(self._window))
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, self._skip)
 
     def _cut_at_stop(self, new: int) -> str | None:
         starts = ((self.text.find(stop, max(0, len(self.text) - new - len(stop) + 1)), stop) for stop in self._stop)
