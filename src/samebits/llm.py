@@ -25,6 +25,7 @@ from samebits.errors import CheckpointError, RequestError, SamebitsError, check_
 from samebits.inputs import fairseq_text
 from samebits.inputs.text import Messages, Tokenizer
 from samebits.models.adapters import AdapterSource
+from samebits.models.gating import steerable_router
 from samebits.models.loading import load_model
 from samebits.request import (
     Adapter,
@@ -41,8 +42,6 @@ Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = AdapterSource | Sequence[AdapterSource]
 Output = TypeVar("Output")
-
-_SCORE_ONLY = SamplingParams(temperature=0, max_tokens=0)
 
 
 class ScoringError(SamebitsError):
@@ -87,7 +86,15 @@ class LLM:
     def context(self) -> Context:
         spec, routes = self.engine.spec, self.config.enable_return_routed_experts
         has_experts = any(layer.router for layer in spec.layers)
-        return Context(spec.vocab_size, self.model.end_ids, self.engine.sizing, self.tokenizer, has_experts, routes)
+        return Context(
+            spec.vocab_size,
+            self.model.end_ids,
+            self.engine.sizing,
+            self.tokenizer,
+            has_experts,
+            routes,
+            steerable_router(spec),
+        )
 
     def get_tokenizer(self) -> Any:
         """The `transformers` tokenizer."""
@@ -133,10 +140,21 @@ class LLM:
         return self._run_all([self.beam_job(request, params) for request in requests], use_tqdm)
 
     def score(
-        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = False, lora_request: Adapters = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = False,
+        lora_request: Adapters = None,
+        second_expert: str = "best",
+        seed: int | None = None,
     ) -> list[np.ndarray]:
-        """For each prompt, a float32 array with the logprob of each token after the first."""
-        requests = self._requests(_as_list(prompts), _SCORE_ONLY, lora_request, self.request)
+        """For each prompt, a float32 array with the logprob of each token after the first.
+
+        A sampled second expert draws from `seed`, or else from this object's, or else from 0.
+        """
+        seed = (self.seed or 0) if seed is None else seed  # a fresh one could not be returned
+        params = SamplingParams(temperature=0, max_tokens=0, second_expert=second_expert, seed=seed)
+        requests = self._requests(_as_list(prompts), params, lora_request, self.request)
         results = self._run_all([dataclasses.replace(request, score_from=1) for request in requests], use_tqdm)
         for index, result in enumerate(results):
             if result.error:

@@ -38,6 +38,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     return_routed_experts: bool = False
+    second_expert: str = "best"  # or "sample", which draws it from `seed` as a top-2 router did in training
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, 16384)
@@ -46,6 +47,7 @@ class SamplingParams:
         check_number("top_p", self.top_p, 0, 1, above_low=True)
         check_number("min_p", self.min_p, 0, 1)
         check_integer("sample_index", self.sample_index, 0)
+        check_choice("second_expert", self.second_expert, ["best", "sample"])
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
@@ -68,6 +70,10 @@ class SamplingParams:
     @property
     def is_sampled(self) -> bool:
         return self.temperature > 0
+
+    @property
+    def uses_seed(self) -> bool:
+        return self.is_sampled or self.second_expert == "sample"
 
 
 @dataclass(frozen=True)
@@ -156,12 +162,26 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class ExpertCapacity:
+    """A limit on the routes that each expert takes from one scored block. Later tokens can then change a score."""
+
+    slots: int
+    pads: int = 0  # tokens after the block that take slots too. They have no position, and see only the block
+    pad_token: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("slots", "pads", "pad_token"):
+            check_integer(name, getattr(self, name), 0)
+
+
+@dataclass(frozen=True)
 class Request:
     prompt_token_ids: Sequence[int]
     params: SamplingParams
     prompt: str | None = None
     score_from: int | None = None  # also score the prompt's tokens from this index (1 or more) on
     adapter: Adapter | None = None
+    capacity: ExpertCapacity | None = None
 
 
 def prompt_hash(token_ids: Sequence[int]) -> bytes:
@@ -177,7 +197,7 @@ class DefaultSeed:
 
     def apply(self, request: Request) -> Request:
         params = request.params
-        if self._seed is None or params.seed is not None or not params.is_sampled:
+        if self._seed is None or params.seed is not None or not params.uses_seed:
             return request
         key = prompt_hash(request.prompt_token_ids)
         index = max(self._taken[key], params.sample_index)
@@ -205,7 +225,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None  # "stop", "length", "error" or "abort"; None while it runs
     stop_reason: int | str | None
-    seed: int | None  # None if greedy
+    seed: int | None  # None if nothing was sampled
     digest: str
     token_logprobs: np.ndarray = field(repr=False, compare=False)  # float32, one for each of token_ids
     error: str | None = None
@@ -223,6 +243,8 @@ class RequestOutput:
     num_cached_tokens: int = field(compare=False)
     prompt_token_logprobs: np.ndarray = field(repr=False, compare=False)  # float32, for the scored prompt tokens
     prompt_token_ranks: np.ndarray = field(repr=False, compare=False)  # int32, for the same
+    routes: int = 0  # under a capacity: how many the block's tokens asked for, in all layers
+    dropped_routes: int = 0
 
     @property
     def error(self) -> str | None:

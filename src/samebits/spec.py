@@ -29,6 +29,11 @@ class Router:
     weighting: Weighting = Weighting.CHOSEN
     margin: float = 0.0  # for NEAR: the largest relative distance
 
+    # These matter only to a request that samples the second expert or sets a capacity.
+    thinned: bool = False  # sampling keeps the runner-up with twice its probability, and never takes another
+    renormalized: bool = True  # a top-2 route whose partner is dropped takes the whole weight
+    prioritized: bool = False  # a full expert keeps the tokens that are surest of their first choice, not the earliest
+
 
 @dataclass(frozen=True)
 class Layer:

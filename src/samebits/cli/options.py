@@ -65,6 +65,7 @@ sampling_options = option_group(
         "top_p": (float, "Sample among the likeliest tokens that have this much probability."),
         "min_p": (float, "Leave out tokens less likely than this share of the likeliest."),
         "seed": (int, "The seed of requests that have none. Default: 0."),
+        "second_expert": (str, "best, or sample: draw a top-2 router's second expert from the seed, as in training."),
         "n": (int, "Samples for each prompt."),
         "presence_penalty": (float, "Subtracted from the logits of tokens in the output."),
         "frequency_penalty": (float, "Subtracted once for each time that a token is in the output."),

@@ -20,7 +20,7 @@ class Allocator:
 
     def start(self, sequence: Sequence) -> None:
         """Give a sequence without pages the longest cached prefix that leaves its next wanted row to be computed."""
-        if not self.reuses_prefixes:
+        if not self._reuses(sequence):
             return
         pages, best, first_present = [], 0, 0
         # A block that the window has passed is not held, so it cannot give a sequence the routes that it lacks.
@@ -82,11 +82,14 @@ class Allocator:
             self.pool.release(page)
         sequence.computed, sequence.released, sequence.pages = 0, 0, []
 
+    def _reuses(self, sequence: Sequence) -> bool:
+        return self.reuses_prefixes and not sequence.capacity
+
     def _first_visible(self, position: int) -> int:
         return max(0, position - self.window + 1) // self.block if self.window else 0
 
     def _publish(self, sequence: Sequence, first_block: int, end: int) -> None:
-        for block in range(first_block, -(-end // self.block) if self.reuses_prefixes else 0):
+        for block in range(first_block, -(-end // self.block) if self._reuses(sequence) else 0):
             self.pool.publish(sequence.pages[block], self._key(sequence, block), self._tokens(sequence, block, end))
 
     def _tokens(self, sequence: Sequence, block: int, end: int) -> bytes:

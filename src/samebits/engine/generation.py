@@ -13,7 +13,11 @@ from samebits.engine.sizing import Sizing
 from samebits.errors import RequestError
 from samebits.inputs.detokenizer import Detokenizer
 from samebits.inputs.text import Tokenizer
-from samebits.request import CompletionOutput, Logprob, Request, RequestOutput, digest
+from samebits.numerics import BLOCK
+from samebits.request import CompletionOutput, ExpertCapacity, Logprob, Request, RequestOutput, digest
+from samebits.spec import Router
+
+_LONGEST_BLOCK = 16384
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Context:
     tokenizer: Tokenizer | None
     has_experts: bool = False
     always_return_routes: bool = False
+    steerable: Router | None = None  # the router, if it takes the options of models/gating.py
 
     @property
     def outgrown(self) -> str:
@@ -45,6 +50,23 @@ class Context:
         self.check_ids("logit_bias", params.logit_bias or ())
         if params.stop and self.tokenizer is None:
             raise RequestError("stop strings need a tokenizer, and this model has none")
+        if params.second_expert == "sample" and not (self.steerable and self.steerable.top_k == 2):
+            raise RequestError("second_expert='sample' needs a plain top-2 router, and this model has none")
+        if request.capacity:
+            self._check_capacity(request.capacity, len(ids) - 1, params.max_tokens)
+
+    def _check_capacity(self, capacity: ExpertCapacity, rows: int, max_tokens: int | None) -> None:
+        if not self.steerable:
+            raise RequestError("an expert capacity needs a plain top-1 or top-2 router, and this model has none")
+        if max_tokens != 0:
+            raise RequestError("an expert capacity applies to one scored block, so max_tokens must be 0")
+        self.check_ids("pad_token", [capacity.pad_token])
+        if rows + capacity.pads > _LONGEST_BLOCK:
+            raise RequestError(f"a block under an expert capacity may have {_LONGEST_BLOCK:,} tokens, pads included")
+        if (needed := rows + bool(capacity.pads)) > self.sizing.pages * BLOCK:
+            raise RequestError(
+                f"a block under an expert capacity runs whole: kv_cache_tokens must be {needed:,} or more"
+            )
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -69,7 +91,15 @@ class Sample(Sequence):
         wants_routes = context.has_experts and (params.return_routed_experts or context.always_return_routes)
         # Routes need every row to be computed, which takes at least one prediction.
         first_row = min(self._score_from - 1, max(0, len(prompt) - 1 - (wants_routes and not generates)))
-        super().__init__(prompt, first_row, generates, adapter=request.adapter, wants_routes=wants_routes)
+        super().__init__(
+            prompt,
+            first_row,
+            generates,
+            adapter=request.adapter,
+            wants_routes=wants_routes,
+            routing_seed=params.seed if params.second_expert == "sample" else None,
+            capacity=request.capacity,
+        )
         self._context, self._params, self._index, self._prompt_length = context, params, index, len(prompt)
         self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else context.end_ids)}
         self._sampler = Sampler(params, prompt, index, self._stop_ids)
@@ -129,7 +159,7 @@ class Sample(Sequence):
             logprobs=None if self._params.logprobs is None else list(self.alternatives),
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
-            seed=self._params.seed if self._params.is_sampled else None,
+            seed=self._params.seed if self._params.uses_seed else None,
             digest=digest(token_ids, self.logprobs),
             token_logprobs=np.array(self.logprobs, np.float32),
             error=self.error,
@@ -177,7 +207,7 @@ class Generation:
 
     def __init__(self, context: Context, request: Request, request_id: str) -> None:
         context.check(request)
-        if request.params.is_sampled and request.params.seed is None:
+        if request.params.uses_seed and request.params.seed is None:
             request = replace(request, params=replace(request.params, seed=secrets.randbits(53)))  # exact in any JSON
         self.request, self.request_id = request, request_id
         self.samples = self.sequences = [Sample(context, request, index) for index in range(request.params.n)]
@@ -198,4 +228,6 @@ class Generation:
             num_cached_tokens=first.cached or 0,
             prompt_token_logprobs=np.array(first.prompt_logprobs, np.float32),
             prompt_token_ranks=np.array(first.prompt_ranks, np.int32),
+            routes=first.asked_routes,
+            dropped_routes=first.dropped_routes,
         )

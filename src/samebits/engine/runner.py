@@ -1,5 +1,6 @@
 """Turns scheduled work into a batch, runs the recorded program on it, and reads the predictions."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from samebits import numerics
 from samebits.engine.routes import RouteCache
 from samebits.engine.scheduler import StepLimits, Work
-from samebits.engine.sequence import Draw, Prediction, to_logprobs
+from samebits.engine.sequence import Draw, Prediction, Sequence, to_logprobs
 from samebits.models.batch import Batch
 from samebits.models.decoder import Decoder
+from samebits.models.gating import Gating, noise_keys
 from samebits.models.lora import AdapterStack, RowAdapters
 from samebits.models.positions import PositionEncoder
 from samebits.numerics import BLOCK
@@ -28,10 +30,13 @@ class _Shape:
     edits: int  # 0 if no row draws
     adapters: AdapterStack | None  # None if no row has one
     routes: bool
+    gated: bool  # the host has a say in routing
+    whole: bool  # one block under a capacity
 
 
 @dataclass(frozen=True)
 class _Step:
+    blocks: Program | None  # for a whole block, all but the head, which `program` then runs a few rows at a time
     program: Program
     batch: Batch
     banks: tuple[Buffer, Buffer]  # of adapters: for each token, and for each wanted row
@@ -79,36 +84,67 @@ class Runner:
                     draws[len(targets)] = draw
                 targets.append(-1)
 
+        capacity, rows = batch[0].sequence.capacity, len(tokens)
         edits = sum(len(draw.edits) for draw in draws.values()) + bool(draws)
-        step, lengths = self._step(batch, len(tokens), len(wanted), edits), [chunk.length for chunk in chunks]
+        lengths = [chunk.length for chunk in chunks]
         long = np.repeat([int(work.sequence.long) for work in batch], lengths) if self._spec.switch else 0
-        self._ops.write(step.batch.positions, self._positions.encode(np.array(positions), long))
-        columns = (
-            (step.batch.tokens, tokens),
-            (step.batch.slots, slots),
-            (step.batch.wanted, wanted),
-            (step.targets, targets),
-        )
-        for buffer, values in columns:
-            self._ops.write(buffer, np.array(values, np.int32)[:, None])
+        encoded = self._positions.encode(np.array(positions), long)
+        if capacity and capacity.pads:  # each attends as the block's last row does
+            chunks += [Chunk(rows + pad, 1, rows - 1, chunks[0].pages) for pad in range(capacity.pads)]
+            tokens += [capacity.pad_token] * capacity.pads
+            slots += batch[0].sequence.slots(rows, rows + 1) * capacity.pads
+            encoded = np.concatenate([encoded, self._positions.of_pads(capacity.pads)])
+            lengths = [len(tokens)]
+
+        step = self._step(batch, len(tokens), len(wanted), edits)
+        self._ops.write(step.batch.positions, encoded)
+        self._write_columns((step.batch.tokens, tokens), (step.batch.slots, slots))
         self._ops.write_plan(step.batch.plan, chunks, self._window)
         if draws:
             self._write_draws(step, draws, len(wanted))
         if step.batch.adapters:
             banks = np.repeat([self._adapters.banks[work.sequence.adapter] for work in batch], lengths)
-            for buffer, rows in zip(step.banks, (banks, banks[wanted]), strict=True):
-                self._ops.write(buffer, rows.astype(np.int32)[:, None])
-        step.program.run()
+            self._write_columns((step.banks[0], banks), (step.banks[1], banks[wanted[: self._limits.predictions]]))
+        if step.batch.gating:
+            _prepare(step.batch.gating, batch, tokens)
+        if not step.blocks:
+            self._write_columns((step.batch.wanted, wanted), (step.targets, targets))
+        (step.blocks or step.program).run()
         if step.batch.routes:
             self._routes.record(batch, slots, [self._ops.read(ids, slice(len(tokens))) for ids in step.batch.routes])
+        if step.blocks:
+            return self._finish_block(step, batch[0].sequence, wanted, targets)
         return self._predictions(step, len(wanted), logit_rows)
 
+    def _finish_block(
+        self, step: _Step, sequence: Sequence, wanted: list[int], targets: list[int]
+    ) -> list[Prediction | None]:
+        assert step.batch.gating
+        sequence.asked_routes, sequence.dropped_routes = step.batch.gating.routes, step.batch.gating.dropped
+        predictions, size = [], self._limits.predictions
+        for first in range(0, len(wanted), size):
+            rows = wanted[first : first + size]
+            self._write_columns((step.batch.wanted, rows), (step.targets, targets[first : first + size]))
+            step.program.run()
+            predictions += self._predictions(step, len(rows), list(range(len(rows) * sequence.wants_logits)))
+        return predictions
+
+    def _write_columns(self, *columns: tuple[Buffer, list[int] | np.ndarray]) -> None:
+        for buffer, values in columns:
+            self._ops.write(buffer, np.array(values, np.int32)[:, None])
+
     def _step(self, batch: list[Work], tokens: int, predictions: int, edits: int) -> _Step:
-        tokens = self._ops.capacity(tokens, self._limits.tokens)
-        predictions = self._ops.capacity(predictions, min(tokens, self._limits.predictions))
+        whole = batch[0].sequence.capacity is not None
+        tokens = (
+            max(BLOCK, 1 << (tokens - 1).bit_length()) if whole else self._ops.capacity(tokens, self._limits.tokens)
+        )
+        most = min(tokens, self._limits.predictions)
+        predictions = self._ops.capacity(min(predictions, most), most)
         edits = max(_FEWEST_EDITS, 4 ** -(-edits.bit_length() // 2)) if edits else 0
         adapters = self._stack([work.sequence.adapter for work in batch if work.sequence.adapter])
-        shape = _Shape(tokens, predictions, edits, adapters, any(work.sequence.routes is not None for work in batch))
+        routes = any(work.sequence.routes is not None for work in batch)
+        gated = whole or any(work.sequence.routing_seed is not None for work in batch)
+        shape = _Shape(tokens, predictions, edits, adapters, routes, gated, whole)
         if shape not in self._steps:
             self._steps[shape] = self._record(shape)
         return self._steps[shape]
@@ -123,25 +159,35 @@ class Runner:
 
     def _record(self, shape: _Shape) -> _Step:
         ops, spec = self._ops, self._spec
-        with ops.record() as program:
+        table_size = shape.tokens**2 // BLOCK if shape.whole else self._table_size  # each pad lists the block's pages
+        with ExitStack() as recording:
+            blocks, program = None, recording.enter_context(ops.record())
             rows, wanted = ops.rows(shape.tokens), ops.rows(shape.predictions)
             banks = ops.input(rows, 1, Kind.INT), ops.input(wanted, 1, Kind.INT)
             batch = Batch(
                 tokens=ops.input(rows, 1, Kind.INT),
                 positions=ops.input(rows, self._positions.width, self._positions.kind),
                 slots=ops.input(rows, 1, Kind.INT),
-                plan=ops.attention_plan(rows, spec.heads, spec.kv_heads, spec.head_size, self._table_size),
+                plan=ops.attention_plan(rows, spec.heads, spec.kv_heads, spec.head_size, table_size),
                 wanted=ops.input(wanted, 1, Kind.INT),
                 adapters=RowAdapters(shape.adapters, banks[0]) if shape.adapters else None,
                 wanted_adapters=RowAdapters(shape.adapters, banks[1]) if shape.adapters else None,
                 routes=[] if shape.routes else None,
+                gating=Gating() if shape.gated else None,
             )
             targets, draws = ops.input(wanted, 1, Kind.INT), ops.input(wanted, DRAW.itemsize // 4, Kind.INT)
             edits = ops.input(ops.rows(shape.edits), EDIT.itemsize // 4, Kind.INT)
-            logits = self._decoder(batch, self._cache)
+            hidden = self._decoder.hidden(batch, self._cache)
+            if gating := shape.whole and batch.gating:
+                # Only an input keeps its contents from one program to the next.
+                result, hidden = hidden, ops.input(rows, spec.hidden_size, Kind.FLOAT)
+                ops.on_host(lambda: ops.write(hidden, ops.read(result, slice(gating.rows))))
+                recording.close()
+                blocks, program = program, recording.enter_context(ops.record())
+            logits = self._decoder.logits(hidden, batch)
             if shape.edits:
                 ops.sample(logits, draws, edits, targets)
-            return _Step(program, batch, banks, targets, draws, edits, logits, ops.assess(logits, targets))
+            return _Step(blocks, program, batch, banks, targets, draws, edits, logits, ops.assess(logits, targets))
 
     def _write_draws(self, step: _Step, draws: dict[int, Draw], rows: int) -> None:
         table, first_edit = np.zeros(rows, DRAW), 0
@@ -174,3 +220,18 @@ class Runner:
             Prediction(int(token), logprob, int(rank), logits.get(row), top, log_total) if finite else None
             for row, ((top, _, _, token, rank), logprob, log_total, finite) in enumerate(results)
         ]
+
+
+def _prepare(gating: Gating, batch: list[Work], tokens: list[int]) -> None:
+    """Tell the routers about the next run, whose rows are the batch's and then any pads."""
+    capacity = batch[0].sequence.capacity
+    pads = [capacity.pad_token] * capacity.pads if capacity else []
+    keys, sampled = np.zeros(len(tokens), np.uint64), np.zeros(len(tokens), bool)
+    row = 0
+    for sequence, start, end in batch:
+        rows = slice(row, row := row + end - start + len(pads))
+        if sequence.routing_seed is not None:
+            keys[rows], sampled[rows] = noise_keys(sequence.routing_seed, sequence.tokens[:end] + pads)[start:], True
+    gating.sampled_rows, gating.keys = np.flatnonzero(sampled), keys[sampled]
+    gating.rows, gating.counted_rows = row, row - len(pads)
+    gating.slots, gating.routes, gating.dropped = capacity.slots if capacity else None, 0, 0

@@ -102,6 +102,8 @@ class Scheduler:
         for sequence in list(islice(ready, 4 * self.limits.sequences)) if self._has_room() else ():
             if not self._has_room() or (len(self.running) >= self.limits.sequences and self._work):
                 return
+            if sequence.capacity and self._work:
+                return
             adapters.add(sequence.adapter)
             if len(adapters - {None}) > self.limits.adapters and self._work:
                 return
@@ -130,6 +132,8 @@ class Scheduler:
         self.allocator.start(sequence)
 
     def _plan(self, sequence: Sequence) -> bool:
+        if sequence.capacity:
+            return self._plan_whole(sequence, room=sequence.rows + bool(sequence.capacity.pads))
         start = sequence.computed
         end = min(sequence.rows, start + self._tokens, sequence.next_row + self._predictions)
         if self._switch and not sequence.long:
@@ -140,6 +144,14 @@ class Scheduler:
             self._tokens -= end - start
             self._predictions -= max(0, end - sequence.next_row)
         return end > start
+
+    def _plan_whole(self, sequence: Sequence, room: int) -> bool:
+        """All its rows, past the limits of a step, and nothing else. Pads share one place for their unseen keys."""
+        if self.allocator.grow(sequence, room) < room:
+            return False
+        self._work.append(Work(sequence, 0, sequence.rows))
+        self._tokens = 0
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self.statistics.preemptions += 1

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.numerics import BLOCK
-from samebits.request import Adapter
+from samebits.request import Adapter, ExpertCapacity
 
 
 class Prediction(NamedTuple):
@@ -56,14 +56,20 @@ class Sequence:
         salt: bytes = b"",
         adapter: Adapter | None = None,
         wants_routes: bool = False,
+        routing_seed: int | None = None,
+        capacity: ExpertCapacity | None = None,
     ) -> None:
         self.tokens = list(tokens)
         self.next_row = first_row
         self.generates = generates  # whether the last token's row is wanted
         self.adapter = adapter
         self.routes: list[np.ndarray] | None = [] if wants_routes else None  # [MoE layers, top_k] for each row so far
+        self.routing_seed = routing_seed  # if its second experts are sampled
+        self.capacity = capacity  # with one, it runs whole in a step of its own, and shares no pages
+        self.asked_routes = self.dropped_routes = 0  # under that capacity
         # All but the tokens that the contents of its pages depend on.
         self.salt = salt + b"routes" * wants_routes + (adapter.digest.encode() if adapter else b"")
+        self.salt += b"" if routing_seed is None else b"seed %d" % routing_seed
         self.finished = False
 
         # The scheduler's.

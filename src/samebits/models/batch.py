@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from samebits.models.gating import Gating
 from samebits.models.lora import RowAdapters
 from samebits.ops.interface import AttentionPlan, Buffer
 
@@ -18,3 +19,9 @@ class Batch:
     adapters: RowAdapters | None = None
     wanted_adapters: RowAdapters | None = None  # the same, for the wanted rows
     routes: list[Buffer] | None = None  # if given, it receives each MoE layer's expert ids, for every row
+    gating: Gating | None = None  # only if some row samples its second expert, or there is a capacity
+
+    @property
+    def routes_every_row(self) -> bool:
+        """Whether even the last layer must route the rows that are not wanted."""
+        return self.routes is not None or self.gating is not None

@@ -32,7 +32,7 @@ class Block:
         if self._mlp_norm:
             x = ops.norm(hidden, self._mlp_norm)
         if isinstance(self._mlp, MixtureOfExperts):
-            return self._mlp(x, adapters, self._scale, hidden, batch.routes)
+            return self._mlp(x, adapters, self._scale, hidden, batch)
         return self._mlp(x, adapters, self._scale, hidden)
 
 
@@ -46,8 +46,8 @@ class Decoder:
         self._blocks = [Block(ops, weights, index) for index in range(len(self.spec.layers))]
         self._final_norm = scope.norm("final_norm")
 
-    def __call__(self, batch: Batch, cache: KVCache) -> Buffer:
-        """Record a step. The result is the logits of the batch's wanted rows."""
+    def hidden(self, batch: Batch, cache: KVCache) -> Buffer:
+        """Record the blocks. The result has the wanted rows, or all if `batch.routes_every_row`."""
         ops, spec = self.ops, self.spec
         positions = batch.positions if isinstance(spec.positions, Sinusoidal) else None
         if self._positions:
@@ -56,7 +56,12 @@ class Decoder:
         if batch.adapters:
             hidden = batch.adapters.embedded(batch.tokens, spec.vocab_size, spec.embedding_scale, hidden)
         for block in self._blocks:
-            hidden = block(hidden, batch, cache, wanted_only=block is self._blocks[-1] and batch.routes is None)
-        if batch.routes is not None:
+            hidden = block(hidden, batch, cache, wanted_only=block is self._blocks[-1] and not batch.routes_every_row)
+        return hidden
+
+    def logits(self, hidden: Buffer, batch: Batch) -> Buffer:
+        """Record the head, for the wanted rows."""
+        ops, spec = self.ops, self.spec
+        if batch.routes_every_row:
             hidden = ops.take(hidden, batch.wanted)
         return self._head(ops.norm(hidden, self._final_norm), batch.wanted_adapters, scale=spec.logit_scale)

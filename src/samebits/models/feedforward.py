@@ -1,5 +1,6 @@
 """The feed-forward of a block: dense, or a mixture of experts."""
 
+from samebits.models.batch import Batch
 from samebits.models.linear import Linear, Scope
 from samebits.models.lora import RowAdapters
 from samebits.ops.interface import Buffer, Groups, Kind
@@ -30,21 +31,23 @@ class FeedForward:
 
 class MixtureOfExperts:
     def __init__(self, scope: Scope, router: Router, has_shared_expert: bool) -> None:
-        self._ops, self._router = scope.ops, router
+        self._ops, self._router, self._layer = scope.ops, router, scope.layer or 0
         self._gate = Linear(scope, ["router"])
         self._experts = FeedForward(scope, "expert_", router.experts)
         self._shared = (FeedForward(scope, "shared_"), Linear(scope, ["shared_weight"])) if has_shared_expert else None
 
-    def __call__(
-        self, x: Buffer, adapters: RowAdapters | None, scale: float, residual: Buffer, routes: list[Buffer] | None
-    ) -> Buffer:
-        """The chosen experts' ids are appended to `routes`."""
+    def __call__(self, x: Buffer, adapters: RowAdapters | None, scale: float, residual: Buffer, batch: Batch) -> Buffer:
         ops, experts = self._ops, self._router.experts
-        ids, weights = ops.route(self._gate(x, adapters), self._router)
-        if routes is not None:
-            routes.append(ids)
+        if batch.gating:
+            chosen, ids, weights = batch.gating.route(ops, self._gate(x, adapters), self._router, self._layer)
+        else:
+            chosen, weights = ops.route(self._gate(x, adapters), self._router)
+            ids = chosen
+        if batch.routes is not None:
+            batch.routes.append(chosen)
         slot_adapters = adapters.of_experts(ids, experts) if adapters else None
-        slots = self._experts(x, slot_adapters, groups=ops.group(ids, experts))  # [tokens * top_k, hidden]
+        groups = ops.group(ids, experts, complete=not batch.gating)
+        slots = self._experts(x, slot_adapters, groups=groups)  # [tokens * top_k, hidden]
         hidden = ops.combine(slots, ids, weights, scale, residual)
         if self._shared:
             expert, gate = self._shared

@@ -29,6 +29,12 @@ class PositionEncoder:
             self._table = np.concatenate([self._table, *(self._rows(start) for start in starts)], axis=1)
         return self._table[long, positions]
 
+    def of_pads(self, count: int) -> np.ndarray:
+        """Pads have no position: they get zeros, or the row of a learned table that comes before the first."""
+        if isinstance(self._positions, Learned):
+            return np.full((count, 1), max(0, self._positions.offset - 1))
+        return np.zeros((count, self.width), np.float32)
+
     def _rows(self, start: int) -> np.ndarray:
         scheme, positions = self._positions, np.arange(start, start + _STRIDE)
         assert not isinstance(scheme, Learned)

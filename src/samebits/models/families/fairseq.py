@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from samebits import numerics
-from samebits.errors import CheckpointError, check_integer
+from samebits.errors import CheckpointError, check_integer, check_number
 from samebits.models.common import activation_named
 from samebits.models.family import Config, Family, Stored
+from samebits.request import ExpertCapacity
 from samebits.spec import Layer, Learned, ModelSpec, Router, Sinusoidal, Waves, Weighting
 
 _PAD, _END = 1, 2  # in every fairseq dictionary
@@ -40,6 +41,20 @@ _DEFAULTS = {  # older checkpoints lack newer options
     "alternate_decoder_ffn_embed_dim": 0,
     "eos_token_id": _END,
 }
+
+
+def expert_capacity(raw: Mapping[str, Any], fraction: float, rows: int, padded_to: int = 0) -> ExpertCapacity | None:
+    """What moe_eval_capacity_token_fraction means for a block of this many rows, alone in its batch.
+
+    `raw` is the checkpoint's config. A dense model has no capacity.
+    """
+    check_number("moe_eval_capacity_token_fraction", fraction, -1e6, 1e6)
+    config, tokens = _config(raw), max(rows, padded_to)
+    router = next(filter(None, (_layer(config, index).router for index in range(config.decoder_layers))), None)
+    if router is None:
+        return None
+    slots = math.ceil(min(fraction, 1) * tokens) if fraction > 0 else router.top_k * -(-tokens // router.experts)
+    return ExpertCapacity(slots, 0 if config.use_moe_pad_mask else tokens - rows, _PAD)
 
 
 def _config(raw: Mapping[str, Any]) -> Config:
@@ -95,7 +110,13 @@ def _layer(config: Config, index: int) -> Layer:
 def _router(config: Config) -> Router:
     if config.moe_top1_expert:
         return Router(config.moe_expert_count, 1, Weighting.ALL)
-    return Router(config.moe_expert_count, 2)
+    return Router(
+        config.moe_expert_count,
+        2,
+        thinned=config.moe_second_expert_policy == "random",
+        renormalized=not config.moe_normalize_gate_prob_before_dropping,
+        prioritized=bool(config.moe_batch_prioritized_routing),
+    )
 
 
 def _waves(count: int) -> Waves:
