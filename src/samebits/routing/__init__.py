@@ -1,0 +1,1 @@
+"""Where tokens went: traces and their summaries, skewed loads for tests, and a balancer."""
