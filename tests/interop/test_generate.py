@@ -153,7 +153,7 @@ def test_sampling_keeps_the_tokens_that_transformers_keeps(models, options):
     penalty=st.sampled_from([1.0, 1.3]),
     fewest=st.integers(0, 6),
     n=st.integers(1, 2),
-    path=st.sampled_from([{}, RECORDED, {"logits_processor": [unchanged]}]),
+    path=st.sampled_from([{}, RECORDED, {"logits_processor": [unchanged]}, {"max_time": 1e9}]),
     seed=st.integers(0, 99),
 )
 def test_a_request_gives_the_tokens_of_llm_generate(

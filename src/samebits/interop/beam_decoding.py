@@ -47,7 +47,7 @@ def search(loaded: Loaded, call: Call, processors: Processors, requests: Sequenc
         early_stopping=config.early_stopping,
     )
     params = [replace(common, max_tokens=most) for most in call.most_tokens]
-    if processors.needs_host or call.wants("scores") or call.wants("logits"):
+    if processors.needs_lockstep:
         results = _in_lockstep(llm, call, processors, requests, params, history)
     else:
         params = [replace(one, min_tokens=fewest) for one, fewest in zip(params, call.fewest_tokens, strict=True)]

@@ -22,18 +22,19 @@ from samebits.request import DefaultSeed, Request, SamplingParams
 class _Row(sequence.Sequence):
     """Rests after each prediction, until it is given a token."""
 
-    wants_logits = True
-
-    def __init__(self, request: Request) -> None:
-        prompt = request.prompt_token_ids
+    def __init__(self, request: Request, wants_logits: bool) -> None:
+        prompt, params = request.prompt_token_ids, request.params
         super().__init__(prompt, len(prompt) - 1, adapter=request.adapter)
-        self.sequences = [self]
-        self.sampler = Sampler(request.params, prompt, 0, ())
-        self.logits: np.ndarray | None = None
+        self.sequences, self.wants_logits = [self], wants_logits
+        self.sampler = Sampler(params, prompt, 0, params.stop_token_ids)
+        self.prediction: sequence.Prediction | None = None
         self.error: str | None = None
 
+    def draw(self) -> sequence.Draw | None:
+        return None if self.wants_logits else self.sampler.draw(self.tokens)
+
     def observe(self, prediction: sequence.Prediction) -> None:
-        self.logits = prediction.logits
+        self.prediction = prediction
 
     def fail(self, reason: str) -> None:
         self.finished, self.error = True, reason
@@ -41,14 +42,14 @@ class _Row(sequence.Sequence):
 
 def decode(loaded: Loaded, call: Call, processors: Processors, requests: Sequence[Request], device: Any) -> Any:
     config, history = call.config, History(call, device)
-    params = (
-        _filters(config)
-        if config.do_sample and processors.engine_filters
-        else SamplingParams(temperature=float(bool(config.do_sample)))
-    )
+    params = SamplingParams(temperature=1.0 if config.do_sample else 0.0)
+    if config.do_sample and processors.engine_filters:
+        params = _filters(config)
     seed = DefaultSeed(draw_seed() if config.do_sample else None)
     requests = [seed.apply(dataclasses.replace(request, params=params)) for request in requests]
-    if processors.needs_host or call.streamer is not None or call.wants("scores") or call.wants("logits"):
+    if not processors.needs_logits:
+        requests = [_with_edits(call, row, request) for row, request in enumerate(requests)]
+    if processors.needs_lockstep:
         outputs = _in_lockstep(loaded, call, processors, requests, history)
     else:
         outputs = _in_engine(loaded.llm, call, requests)
@@ -72,19 +73,21 @@ def _filters(config: Any) -> SamplingParams:
     )
 
 
-def _in_engine(llm: LLM, call: Call, requests: Sequence[Request]) -> list[list[int]]:
-    def complete(request: Request, fewest: int, most: int) -> Request:
-        params = dataclasses.replace(
-            request.params,
-            repetition_penalty=call.config.repetition_penalty or 1.0,
-            min_tokens=fewest,
-            max_tokens=most,
-            ignore_eos=True,
-            stop_token_ids=call.end_ids,
-        )
-        return dataclasses.replace(request, params=params)
+def _with_edits(call: Call, row: int, request: Request) -> Request:
+    """Leaves the penalty and the limits to the engine."""
+    params = dataclasses.replace(
+        request.params,
+        repetition_penalty=call.config.repetition_penalty or 1.0,
+        min_tokens=call.fewest_tokens[row],
+        max_tokens=call.most_tokens[row],
+        ignore_eos=True,
+        stop_token_ids=call.end_ids,
+    )
+    return dataclasses.replace(request, params=params)
 
-    results = list(llm.run(map(complete, requests, call.fewest_tokens, call.most_tokens)))
+
+def _in_engine(llm: LLM, call: Call, requests: Sequence[Request]) -> list[list[int]]:
+    results = list(llm.run(requests))
     for row, result in enumerate(results):
         output = result.outputs[0]
         if result.error:
@@ -97,21 +100,28 @@ def _in_engine(llm: LLM, call: Call, requests: Sequence[Request]) -> list[list[i
 def _in_lockstep(
     loaded: Loaded, call: Call, processors: Processors, requests: Sequence[Request], history: History
 ) -> list[list[int]]:
-    llm, ids, rows = loaded.llm, call.aligned_ids, [_Row(request) for request in requests]
+    llm, ids, rows = loaded.llm, call.aligned_ids, [_Row(request, processors.needs_logits) for request in requests]
+
+    def choose_on_host(predictions: dict[int, sequence.Prediction]) -> dict[int, int]:
+        live, logits = list(predictions), np.zeros((len(rows), llm.engine.spec.vocab_size), np.float32)
+        for row, prediction in predictions.items():
+            logits[row] = prediction.logits
+        history.add("logits", torch.from_numpy(logits))
+        scores = processors.decide(ids, torch.from_numpy(logits), live)
+        if call.wants("scores"):
+            history.add("scores", processors.show(ids, scores, live))
+        draws = [rows[row].sampler.draw(rows[row].tokens) for row in live]
+        return dict(zip(live, loaded.drawer.tokens(scores.numpy()[live], draws), strict=True))
+
     outputs: list[list[int]] = [[] for _ in rows]
     if call.streamer is not None:
         call.streamer.put(call.input_ids.cpu())
     with running(llm, rows):
-        live = list(range(len(rows)))
-        while live:
-            scores = _next_logits(llm, call, rows)
-            history.add("logits", scores)
-            scores = processors.decide(ids, scores, live)
-            draws = [rows[row].sampler.draw(rows[row].tokens) for row in live]
-            chosen = dict(zip(live, loaded.drawer.tokens(scores.numpy()[live], draws), strict=True))
-            if call.wants("scores"):
-                history.add("scores", processors.show(ids, scores, live))
-
+        while predictions := _next_predictions(llm, call, rows):
+            if processors.needs_logits:
+                chosen = choose_on_host(predictions)
+            else:
+                chosen = {row: prediction.token for row, prediction in predictions.items()}
             tokens = torch.tensor([chosen[row] if row in chosen else pad_id(call) for row in range(len(rows))])
             ids = torch.cat([ids, tokens[:, None]], 1)
             if call.streamer is not None:
@@ -122,20 +132,19 @@ def _in_lockstep(
                     outputs[row].append(token)
                     if stops[row] or token in call.end_ids or len(outputs[row]) == call.most_tokens[row]:
                         llm.engine.remove(rows[row])
-                        live.remove(row)
                     else:
                         check_room(llm, row // call.copies, len(rows[row].tokens) + 1)
                         rows[row].tokens.append(token)
     return outputs
 
 
-def _next_logits(llm: LLM, call: Call, rows: Sequence[_Row]) -> torch.Tensor:
-    """Zeros for a row that has ended."""
-    step_until(llm, lambda: all(row.finished or row.logits is not None for row in rows))
-    logits = np.zeros((len(rows), llm.engine.spec.vocab_size), np.float32)
+def _next_predictions(llm: LLM, call: Call, rows: Sequence[_Row]) -> dict[int, sequence.Prediction]:
+    """Of the rows that have not ended."""
+    step_until(llm, lambda: all(row.finished or row.prediction for row in rows))
+    predictions = {}
     for index, row in enumerate(rows):
         if row.error:
             raise SamebitsError(f"prompt {index // call.copies}: {row.error}")
-        if row.logits is not None:
-            logits[index], row.logits = row.logits, None
-    return torch.from_numpy(logits)
+        if row.prediction:
+            predictions[index], row.prediction = row.prediction, None
+    return predictions

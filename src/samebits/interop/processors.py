@@ -56,21 +56,19 @@ class Processors:
         stages = list(zip(*chains, strict=True))  # each has a processor for every row
         kinds = [None if id(stage[0]) in self._callers else type(stage[0]) for stage in stages]
 
-        # The sample op does what the last stages do, unless they are both min-p and top-p, which it takes in turn
-        # the other way round. Those stages then serve only to show the scores.
+        # Filters that come last are left to the sample op, and run here only to show the scores.
         split = len(stages)
         while self._width == 1 and split and kinds[split - 1] in (*_FILTERS, hf.LogitNormalization):
             split -= 1
-        self.engine_filters = not _FILTERS & set(kinds[:split]) and not {
-            hf.TopPLogitsWarper,
-            hf.MinPLogitsWarper,
-        } <= set(kinds)
+        order_differs = hf.TopPLogitsWarper in kinds and hf.MinPLogitsWarper in kinds  # the op takes min-p first
+        self.engine_filters = not (order_differs or _FILTERS & set(kinds[:split]))
         if not self.engine_filters:
             split = len(stages) - (kinds[-1] is hf.LogitNormalization)
         self._deciding, self._showing = stages[:split], stages[split:]
 
         in_engine = {hf.MinLengthLogitsProcessor, *([_PENALTY] if self._width == 1 else [])}
-        self.needs_host = bool(set(kinds[:split]) - in_engine or self._criteria)
+        self.needs_logits = bool(set(kinds[:split]) - in_engine) or call.wants("scores") or call.wants("logits")
+        self.needs_lockstep = self.needs_logits or bool(self._criteria) or call.streamer is not None
         if names := [kind.__name__ for kind in kinds[:split] if kind and kind in _NOT_PORTABLE]:
             warnings.warn(
                 f"{', '.join(names)} will run in torch: the result does not depend on the batch, "
@@ -126,7 +124,7 @@ def _chain(model: Any, call: Call, row: int) -> Sequence[Any]:
     """The processors that `transformers` would use for this row alone, with the caller's among them."""
     config, length, padding = copy.copy(call.config), len(call.prompts[row]), call.padding(row)
     config.max_length, config.num_return_sequences = length + call.most_tokens[row], 1
-    config.min_length = length + call.fewest_tokens[row] if any(call.fewest_tokens) else 0
+    config.min_length = length + call.fewest_tokens[row] if config.min_length or config.min_new_tokens else 0
     config.min_new_tokens, config.min_p = None, config.min_p or None
 
     def allowed_tokens(_: int, ids: torch.Tensor) -> Any:
