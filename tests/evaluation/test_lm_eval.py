@@ -111,8 +111,8 @@ def test_tasks_agree_with_the_hf_back_end(task_folder, adds_bos, chat):
 def test_the_command_gives_the_bits_of_another_batch_size(task_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
     table = samebits(
-        *("lm-eval", "--model_args", f"pretrained={text_model()},max_num_seqs=1,threads=1"),
-        *("--tasks", task_folder / "rolling.yaml", "--output_path", tmp_path, "--device", "cpu"),
+        *("lm-eval", "--model_args", f"pretrained={text_model()},max_num_seqs=1,threads=1,device=cpu"),
+        *("--tasks", task_folder / "rolling.yaml", "--output_path", tmp_path),
     )
     assert "word_perplexity" in table
     saved = json.loads(next(tmp_path.rglob("results*.json")).read_text())

@@ -70,6 +70,13 @@ class SamebitsLM(TemplateLM):
         self.max_gen_toks, self._seed, self._think_end = max_gen_toks, seed, think_end_token
         self._add_bos, self._prefix, self._template_args = add_bos_token, prefix_token_id, chat_template_args
 
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> "SamebitsLM":
+        """The harness always passes a device and a batch size. Those in `--model_args` win."""
+        return super().create_from_arg_obj(arg_dict, {**(additional_config or {}), **dict.fromkeys(arg_dict)})
+
     @property
     def eot_token_id(self) -> int:
         return self.tokenizer.eos_token_id
