@@ -61,6 +61,8 @@ def test_the_standard_dictionary_gives_robertas_ids(tmp_path):
     lines = [*PROSE.splitlines(), "Ünïcödé 文字 it's  12345"]
     expected = [[*roberta.encode(line.strip(), add_special_tokens=False), 2] for line in lines]
     assert LineCodec(dictionary).encode(lines) == expected
+    padded = Dictionary((*dictionary.symbols, "License", "50257"), "filled up by a user")
+    assert padded.fits(51200) and LineCodec(padded).encode(lines) == expected
     tokenizer = load_tokenizer(tmp_path, {"vocab_size": 51200})
     assert tokenizer.encode("\n".join(lines) + "\n") == [2, *(token for line in expected for token in line)]
     assert tokenizer.decode(tokenizer.encode(TEXT), skip_special_tokens=True) == TEXT

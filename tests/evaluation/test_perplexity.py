@@ -113,7 +113,7 @@ def test_a_file_saved_on_windows_gives_the_same_figure(tmp_path):
     [
         ("a.txt", b"", [], "has no text"),
         ("a.txt", b"one\ntwo \xe9", [], "a.txt, line 2: not UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), [], "line 1: not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), [], "line 1: a NUL character, as in UTF-16"),
         ("a.txt", b"x" * 101, [], "longer than the limit of 100 characters"),
         ("a.txt", b"x", ["--no-start-token"], "no token to score"),
         ("a.txt", b"x", ["--window", CONTEXT + 1], f"window must be an integer from 1 to {CONTEXT}"),

@@ -53,7 +53,7 @@ class Dictionary:
     @cached_property
     def entries(self) -> tuple[str, ...]:
         """The symbols after the specials, without the fillers at the end."""
-        end = len(self.symbols)
+        end = len(SPECIALS) + GPT2_TOKENS if self.is_standard else len(self.symbols)
         while _FILLER.fullmatch(self.symbols[end - 1]):
             end -= 1
         return self.symbols[len(SPECIALS) : end]
@@ -68,8 +68,9 @@ class Dictionary:
 
     @cached_property
     def is_standard(self) -> bool:
-        """Whether it has all of GPT-2's ids in the order of fairseq's gpt2_bpe/dict.txt, and then only fillers."""
-        return hashlib.sha256(" ".join(self.entries).encode()).hexdigest() == _STANDARD_ORDER
+        """Whether it has all of GPT-2's ids in the order of fairseq's gpt2_bpe/dict.txt, whatever fills it up."""
+        first = self.symbols[len(SPECIALS) :][:GPT2_TOKENS]
+        return hashlib.sha256(" ".join(first).encode()).hexdigest() == _STANDARD_ORDER
 
     def fits(self, rows: int) -> bool:
         """Whether it can be taken, without the user's word, for the dictionary of a model with this many rows."""

@@ -45,7 +45,8 @@ class LineCodec:
 
     def __init__(self, dictionary: Dictionary, rows: int = 0) -> None:
         self._size = len(dictionary)
-        names = [*dictionary.symbols, *(f"<filler {row}>" for row in range(self._size, rows))]
+        names = [*SPECIALS, *dictionary.entries]
+        names += [f"<filler {row}>" for row in range(len(names), max(self._size, rows))]
         if dictionary.is_gpt2:
             spelling = {str(number): token for token, number in _vocabulary(GPT2).items()}
             names = [spelling.get(name, name) for name in names]

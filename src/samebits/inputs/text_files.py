@@ -25,7 +25,8 @@ def _pieces(path: Path, by_line: bool) -> Iterator[str]:
         for line, piece in enumerate(iter(lambda: read(MAX_CHARACTERS + 1), ""), 1):
             if fault := _NOT_TEXT.search(piece):
                 line += piece.count("\n", 0, fault.start())
-                raise RequestError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
+                cause = "a NUL character, as in UTF-16 or binary data" if fault[0] == "\0" else "not UTF-8 text"
+                raise RequestError(f"{path}, line {line}: {cause}; save the file as UTF-8")
             if len(piece) > MAX_CHARACTERS:
                 place = f"{path}, line {line}" if by_line else path
                 raise RequestError(f"{place}: longer than the limit of {MAX_CHARACTERS:,} characters; split it")
