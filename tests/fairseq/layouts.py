@@ -1,6 +1,7 @@
 """Writes an oracle's weights in each of fairseq's layouts. Each writer returns the path that its users pass."""
 
 import re
+import warnings
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -116,6 +117,7 @@ def wrap(module, group):
     from fairscale.nn import FullyShardedDataParallel
 
     cpu, dtype = torch.device("cpu"), next(module.parameters()).dtype
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")
     return FullyShardedDataParallel(
         module, group, group, flatten_parameters=True, compute_dtype=dtype, compute_device=cpu, state_dict_device=cpu
     )

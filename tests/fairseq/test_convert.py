@@ -45,6 +45,7 @@ def test_the_command_writes_what_the_safetensors_library_reads(oracle, shards, t
         np.testing.assert_array_equal(written[file][name], expected[name].numpy(), strict=True)
 
     converted, original = open_checkpoint(tmp_path), open_checkpoint(shards)
+    assert original.config["dtype"] == "float16"
     assert original.config.items() <= converted.config.items()
     assert converted.facts["training"] == original.facts["training"] and "format 1" in converted.facts["layout"]
     assert (tmp_path / "dict.txt").read_text() == (shards.parent / "dict.txt").read_text()

@@ -160,6 +160,7 @@ def test_one_copy_of_a_whole_shared_file_is_enough(copy_of):
         (folder / f"x-shared-shard{rank}.pt").unlink()
     shutil.copy(folder / "x-rank-0-shard0.pt", folder / "x-rank-0.pt")  # as a user does to get past fairseq's error
     assert_holds(folder / "x.pt", oracle_of())
+    assert open_checkpoint(folder).facts["absent copies"].startswith("x-shared-shard0.pt, x-shared-shard1.pt, x-")
 
 
 def test_no_rank_files_and_too_many(copy_of):

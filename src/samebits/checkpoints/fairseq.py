@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.checkpoints.fairseq_layout import Layout
-from samebits.checkpoints.fairseq_names import file_sets, find_files
+from samebits.checkpoints.fairseq_names import file_sets, find_files, listed
 from samebits.checkpoints.source import Checkpoint
 from samebits.errors import CheckpointError
 
@@ -32,6 +32,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         facts["updates"] = f"{layout.updates:,}"
     facts |= training_facts(config, files.folder)
     facts |= {f"{kind} shards": "; ".join(faults) for kind, faults in layout.faults.items()}
+    if absent := layout.absent_copies:
+        facts["absent copies"] = f"{listed(absent)}, which the model does not need"
     return Checkpoint(str(files.path), config, layout.join, folder=files.folder, facts=facts)
 
 
@@ -63,6 +65,7 @@ def _config(layout: Layout) -> dict[str, Any]:
     return {
         **model,
         "model_type": MODEL_TYPE,
+        "dtype": trunk.dtype.name,
         "vocab_size": embedding[0],
         "max_target_positions": next(filter(None, lengths), 1024),
         "add_bos_token": bool(model.get("add_bos_token") or task.get("add_bos_token")),

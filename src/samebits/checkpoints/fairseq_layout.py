@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from samebits.checkpoints.fairseq_flat import join_pieces
-from samebits.checkpoints.fairseq_names import FileSet, file_sets
+from samebits.checkpoints.fairseq_names import FileSet, file_sets, listed
 from samebits.checkpoints.fairseq_shard import Shard, read_shard
 from samebits.checkpoints.source import StoredTensors
 from samebits.errors import CheckpointError
@@ -49,6 +49,16 @@ class Layout:
         if self.files.fsdp:
             return "FSDP, with whole tensors" + "; every shared file is a full copy" * self.files.split
         return "a shared file, and the experts in a file for each rank" if self.files.split else "one file"
+
+    @property
+    def absent_copies(self) -> list[Path]:
+        """Files that training wrote, and that hold nothing but what another does."""
+        files = self.files
+        ranks = range(self.world_size if files.fsdp and not self.flat else 0)
+        trunks = [files.trunk_path(rank) for rank in ranks if rank not in files.trunks]
+        return trunks + [
+            files.rank_path(rank) for rank in ranks if 0 < self._owners <= rank and rank not in files.ranks
+        ]
 
     def check(self) -> None:
         if faults := [fault for kind in self.faults.values() for fault in kind]:
@@ -139,5 +149,4 @@ def _tensors(shards: Sequence[Shard]) -> dict[str, Tensor]:
 
 def _also(state: str, paths: Sequence[Path]) -> str:
     """Names the paths after the first."""
-    names = ", ".join(path.name for path in paths[1:8]) + f" and {len(paths) - 8} more" * (len(paths) > 8)
-    return f" (also {state}: {names})" if names else ""
+    return f" (also {state}: {listed(paths[1:])})" if paths[1:] else ""

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,26 +56,28 @@ def file_sets(folder: Path) -> list[FileSet]:
     return sets
 
 
+def listed(paths: Sequence[Path]) -> str:
+    return ", ".join(path.name for path in paths[:8]) + f" and {len(paths) - 8:,} more" * (len(paths) > 8)
+
+
 def find_files(path: Path) -> FileSet:
     """`path` is a folder, one file of a checkpoint, or the name that its files have in common."""
     folder = path if path.is_dir() else path.parent
     sets = file_sets(folder)
     stems = list(dict.fromkeys(files.stem for files in sets))
-    listed = ", ".join(f"{stem}.pt" for stem in stems[:8]) + ", ..." * (len(stems) > 8)
+    names = listed([folder / f"{stem}.pt" for stem in stems])
     if path.is_dir():
         stem = stems[0] if len(stems) == 1 else next((stem for stem in _USUAL_STEMS if stem in stems), None)
         if stem is None:
-            raise CheckpointError(
-                f"{folder} holds {len(stems)} checkpoints ({listed}): add the name of one to the path"
-            )
+            raise CheckpointError(f"{folder} holds {len(stems)} checkpoints ({names}): add the name of one to the path")
         if len(stems) > 1:
-            logger.warning("Using %s.pt, of the checkpoints in %s (%s).", stem, folder, listed)
+            logger.warning("Using %s.pt, of the checkpoints in %s (%s).", stem, folder, names)
     else:
         for files in sets:
             if path in (*files.trunks.values(), *files.ranks.values()):
                 return files
         if (stem := path.stem) not in stems:
-            others = f"; {folder} has {listed}" if stems else ""
+            others = f"; {folder} has {names}" if stems else ""
             raise CheckpointError(f"there is no checkpoint {path}, whole or in shards{others}")
     # Users rename a few shards to get them past fairseq's loader, so there may be a second, partial set.
     candidates = [files for files in sets if files.stem == stem]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from samebits.checkpoints.fairseq_flat import FlatPiece, flat_pieces
 from samebits.checkpoints.pickled import Inert, TorchFile, as_dict, naming_damage
 from samebits.errors import CheckpointError
@@ -30,6 +32,12 @@ class Shard:
         """Of every tensor that this file has, wholly or in part."""
         shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         return shapes | {name: shape for piece in self.pieces.values() for name, shape in piece.shapes.items()}
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of its largest tensor."""
+        stored = [*self.tensors.values(), *(piece.values for piece in self.pieces.values())]
+        return max(stored, key=lambda tensor: tensor.nbytes).dtype
 
 
 def read_shard(path: Path) -> Shard:

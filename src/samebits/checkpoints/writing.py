@@ -3,10 +3,9 @@
 import json
 import math
 import os
-import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +46,12 @@ def check_target(folder: Path) -> None:
 def write_folder(
     folder: Path, checkpoint: Checkpoint, tensors: Mapping[str, Tensor], shard_bytes: int, show_progress: bool = False
 ) -> None:
-    """The folder appears only once it is whole. It also gets the checkpoint's tokenizer, dictionary and licence."""
+    """A failure leaves nothing behind. The folder also gets the checkpoint's tokenizer, dictionary and licence."""
     check_target(folder)
-    size, free = sum(tensor.nbytes for tensor in tensors.values()), shutil.disk_usage(folder.resolve().parent).free
-    if size > free:
-        raise RequestError(f"{folder} needs {format_bytes(size)}, and its disk has {format_bytes(free)} free")
-    shards = _shards(tensors, shard_bytes)
-    with _replacing_folder(folder.resolve()) as partial:
+    shards, size = _shards(tensors, shard_bytes), sum(tensor.nbytes for tensor in tensors.values())
+    with _filling(folder) as partial:
+        if size > (free := shutil.disk_usage(partial).free):
+            raise RequestError(f"{folder} needs {format_bytes(size)}, and its disk has {format_bytes(free)} free")
         steps = (name for file, shard in shards.items() for name in _write_safetensors(partial / file, shard))
         for _ in progress.track(steps, len(tensors), "Converting") if show_progress else steps:
             pass
@@ -106,14 +104,20 @@ def _write_json(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def _replacing_folder(folder: Path) -> Iterator[Path]:
-    partial = folder.with_name(f"{folder.name}.{secrets.token_hex(4)}.partial")
-    partial.mkdir()
+def _filling(folder: Path) -> Iterator[Path]:
+    """A place for files, which move into `folder` once all are whole. It lies inside, since that may be a mount."""
+    is_new, partial = not folder.exists(), folder / "partial"
     try:
+        partial.mkdir(parents=True)
         yield partial
-        for path in partial.iterdir():  # the user may delete the original next
+        paths = sorted(partial.iterdir(), key=lambda path: path.name == "config.json")  # which makes it a model
+        for path in paths:  # the user may delete the original next
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        partial.replace(folder)
+        for path in paths:
+            path.rename(folder / path.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):  # unless it is empty
+                folder.rmdir()
