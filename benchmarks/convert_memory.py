@@ -55,14 +55,14 @@ def write(folder, ranks):
         torch.save(state, folder / f"model-{part}.pt")
 
 
-def with_torch(folder, out, mmap):
+def with_torch(folder, out):
     """Less than a conversion: it neither renumbers the experts nor checks anything."""
     import torch
     from safetensors.torch import save_file
 
     for path in folder.glob("*.pt"):
         target = out / f"{path.stem}.safetensors"
-        save_file(torch.load(path, weights_only=True, mmap=mmap)["model"], target)
+        save_file(torch.load(path, weights_only=True, mmap=True)["model"], target)
         with target.open("rb+") as file:
             os.fsync(file.fileno())
 
@@ -72,10 +72,9 @@ def measure(folder):
     print(f"{len(sizes)} files, {sum(sizes) / 1e6:,.0f} MB in all, the largest {max(sizes) / 1e6:,.0f} MB")
     commands = {
         "samebits convert": ["samebits", "convert"],
-        "torch.load, mmap=True": [__spec__.name, "torch-mmap"],
-        "torch.load": [__spec__.name, "torch"],
+        "torch.load, mmap=True": [__spec__.name, "torch"],
     }
-    for name, command in commands.items():
+    for name, command in 2 * list(commands.items()):  # the second round finds the files in the page cache
         with tempfile.TemporaryDirectory(dir=folder.parent) as out:
             start = time.perf_counter()
             child = subprocess.Popen([sys.executable, "-m", *command, folder, out], stdout=subprocess.DEVNULL)
@@ -90,9 +89,9 @@ def measure(folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=["write", "measure", "torch", "torch-mmap"])
+    parser.add_argument("action", choices=["write", "measure", "torch"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("out", type=Path, nargs="?", help="for the two torch actions, which measure runs")
+    parser.add_argument("out", type=Path, nargs="?", help="for the torch action, which measure runs")
     parser.add_argument("--ranks", type=int, default=3, help="the release has 64")
     arguments = parser.parse_args()
     if arguments.action == "write":
@@ -100,4 +99,4 @@ if __name__ == "__main__":
     elif arguments.action == "measure":
         measure(arguments.folder)
     else:
-        with_torch(arguments.folder, arguments.out, mmap=arguments.action == "torch-mmap")
+        with_torch(arguments.folder, arguments.out)
