@@ -269,10 +269,11 @@ class CpuOps:
         return out
 
     def sample(self, logits: Buffer, draws: Buffer, edits: Buffer, tokens: Buffer) -> None:
-        edited, masses = (self._scratch.buffer(logits.rows, logits.width, Kind.FLOAT) for _ in range(2))
+        edited, masses, bands = (self._scratch.buffer(logits.rows, logits.width, Kind.FLOAT) for _ in range(3))
         arguments = sampling.SampleArgs(
-            *_strided(logits), logits.width, draws.memory, edits.memory, edited.memory, masses.memory, tokens.memory
-        )
+            *_strided(logits), logits.width, draws.memory, edits.memory,
+            edited.memory, masses.memory, bands.memory, tokens.memory,
+        )  # fmt: skip
         self._program.add(sampling.sample, arguments, logits.rows, grain=1)
 
     def assess(self, logits: Buffer, tokens: Buffer) -> Buffer:

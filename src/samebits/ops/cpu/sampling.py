@@ -7,6 +7,7 @@ from samebits.numerics import FRACTION_BITS, LANES, MASS_ONE
 from samebits.ops.cpu.jit import Native, inline, subroutine
 from samebits.ops.cpu.simd import (
     as_bits,
+    as_float,
     below,
     count_lanes,
     exp_nonpositive,
@@ -16,6 +17,7 @@ from samebits.ops.cpu.simd import (
     fold_max,
     fold_sum,
     ints,
+    lane,
     load,
     longs,
     maximum,
@@ -28,6 +30,7 @@ from samebits.ops.interface import DRAW, EDIT
 _DRAW_BYTES, _EDIT_BYTES = DRAW.itemsize, EDIT.itemsize
 _DIGIT_BITS = 11
 _BINS = 1 << _DIGIT_BITS
+_BANDS_PER_NAT = 64  # a mass is zero 28 nats below the best, so _BINS bands cover them all
 
 
 @subroutine
@@ -72,12 +75,13 @@ def assess(arguments: int, row: int, _scratch: int) -> int:
 
 class SampleArgs(NamedTuple):
     logits: int
-    stride: int  # of logits, edited and masses alike
+    stride: int  # of logits, edited, masses and bands alike
     width: int
     draws: int
     edits: int
     edited: int
     masses: int  # floats, whose integer parts count
+    bands: int
     tokens: int
 
 
@@ -103,29 +107,80 @@ def _total(masses: int, width: int) -> int:
     return total
 
 
+@inline
+def _weight(mass: float, by_mass: int) -> int:
+    return int(mass) if by_mass else min(int(mass), 1)
+
+
 @subroutine
-def _keep_best(values: int, masses: int, width: int, need: int, by_mass: int, histogram: int) -> None:
-    """Zero all masses but the shortest run of the best tokens whose count, or mass, reaches `need`."""
+def _keep_best(values: int, masses: int, bands: int, width: int, need: int, by_mass: int, histogram: int) -> None:
+    """Zero all masses but the shortest run of the best tokens whose count, or mass, reaches `need`.
+
+    One pass finds the band in which the run ends. Only that band's tokens, then listed in `bands`, need an order.
+    """
+    bins = longs(histogram)
+    for band in range(_BINS):
+        bins[band] = 0
+    for i in range(0, width, LANES):
+        # Lanes come from registers: scalar loads between the stores to the bins take three times as long.
+        some_masses, some_bands = first(load(masses, i), width - i), first(load(bands, i), width - i)
+        if not by_mass:
+            some_masses = where(some_masses < splat(1), splat(0), splat(1))
+        if count_lanes(some_masses > splat(0.5)):
+            for j in range(LANES):
+                bins[int(lane(some_bands, j))] += int(lane(some_masses, j))
+    band = 0
+    while band < _BINS - 1 and bins[band] < need:
+        need -= bins[band]
+        band += 1
+
+    count = 0
+    for i in range(0, width, LANES):
+        near, within = load(bands, i) > splat(band - 0.25), load(bands, i) < splat(band + 1)
+        store(masses, i, where(within, load(masses, i), splat(0)))
+        if count_lanes(near & within):
+            for token in range(i, min(i + LANES, width)):
+                if int(floats(bands)[token]) == band:
+                    ints(bands)[count] = token
+                    count += 1
+    _keep_best_listed(values, masses, bands, count, need, by_mass, histogram)
+
+
+@subroutine
+def _keep_best_listed(
+    values: int, masses: int, tokens: int, count: int, need: int, by_mass: int, histogram: int
+) -> None:
+    """The same among some tokens, in ascending order."""
     bins, prefix = longs(histogram), 0  # a radix selection finds the key of the run's last token
     for shift in range(2 * _DIGIT_BITS, -1, -_DIGIT_BITS):
         for digit in range(_BINS):
             bins[digit] = 0
-        for i in range(width):
-            key = _key(floats(values)[i]) >> shift
+        for i in range(count):
+            token = ints(tokens)[i]
+            key = _key(floats(values)[token]) >> shift
             if key >> _DIGIT_BITS == prefix:
-                mass = int(floats(masses)[i])
-                bins[key & (_BINS - 1)] += mass if by_mass else min(mass, 1)
+                bins[key & (_BINS - 1)] += _weight(floats(masses)[token], by_mass)
         digit = _BINS - 1
         while digit > 0 and bins[digit] < need:
             need -= bins[digit]
             digit -= 1
         prefix = prefix << _DIGIT_BITS | digit
-    for i in range(width):
-        key, mass = _key(floats(values)[i]), floats(masses)[i]
+    for i in range(count):
+        token = ints(tokens)[i]
+        key = _key(floats(values)[token])
         if key == prefix and need > 0:
-            need -= int(mass) if by_mass else min(int(mass), 1)
-        else:
-            floats(masses)[i] = mass if key > prefix else 0
+            need -= _weight(floats(masses)[token], by_mass)
+        elif key <= prefix:
+            floats(masses)[token] = 0
+
+
+@subroutine
+def _find_bands(values: int, bands: int, width: int, best: int, temperature: int) -> None:
+    """A number in [0, _BINS) for each token that never falls as its value falls. `temperature` is float bits."""
+    top, scale, last = splat(floats(values)[best]), splat(_BANDS_PER_NAT / as_float(temperature)), splat(_BINS - 1)
+    for i in range(0, width, LANES):
+        depth = (top - load(values, i)) * scale
+        store(bands, i, where(depth < last, depth, last))
 
 
 @Native
@@ -154,10 +209,13 @@ def sample(arguments: int, row: int, scratch: int) -> int:
     for i in range(0, a.width, LANES):
         p = exp_nonpositive((load(values, i) - splat(floats(values)[best])) / splat(temperature))
         store(masses, i, where(p > splat(0), where(p < splat(min_p), splat(0), p * splat(MASS_ONE)), splat(0)))
+    bands = a.bands + row * a.stride
     if top_k:
-        _keep_best(values, masses, a.width, top_k, 0, scratch)
+        _find_bands(values, bands, a.width, best, as_bits(temperature))
+        _keep_best(values, masses, bands, a.width, top_k, 0, scratch)
     if top_p:
-        _keep_best(values, masses, a.width, max(1, _share(_total(masses, a.width), top_p)), 1, scratch)
+        _find_bands(values, bands, a.width, best, as_bits(temperature))
+        _keep_best(values, masses, bands, a.width, max(1, _share(_total(masses, a.width), top_p)), 1, scratch)
     remaining = _share(_total(masses, a.width), random)
     for i in range(a.width):
         remaining -= int(floats(masses)[i])
