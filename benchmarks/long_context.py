@@ -37,24 +37,23 @@ def overlapping_rows(name, shape, dtype):
     return Tensor.of(np.lib.stride_tricks.as_strided(values, shape, strides, writeable=False))
 
 
-def two_layers(config):
-    return Samebits(synthetic_checkpoint(config | {"num_hidden_layers": 2}, make=overlapping_rows), device="cpu")
+def two_layers(config, **options):
+    checkpoint = synthetic_checkpoint(config | {"num_hidden_layers": 2}, make=overlapping_rows)
+    return Samebits(checkpoint, device="cpu", **options)
 
 
 def peak_memory(config, length):
-    """In a process of its own: its peak size, and the size of the KV pages that it held."""
-    engine = two_layers(config)
+    """In a process of its own: its peak size, and the size of the KV pages that it touched."""
+    engine = two_layers(config, enable_prefix_caching=False)  # which would keep up to 128 MB of released pages
     engine.time(Job(1, length, 8))
     spec, llm = engine.llm.engine.spec, engine.llm
     page_bytes = llm.model.decoder.ops.page_bytes(len(spec.layers), spec.kv_heads, spec.head_size)
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, page_bytes * llm.engine.pool.peak_held
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, page_bytes * llm.engine.pool.touched
 
 
 def memory(options):
     print(
-        "| model | tokens | peak MB | KV pages held, MB | the rest, MB | one head's whole scores, MB |\n"
-        + "|---" * 6
-        + "|"
+        "| model | tokens | peak MB | KV pages, MB | the rest, MB | one head's whole scores, MB |\n" + "|---" * 6 + "|"
     )
     context = multiprocessing.get_context("spawn")
     for name, config in GROWING.items():

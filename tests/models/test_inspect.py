@@ -1,25 +1,30 @@
 """`samebits inspect`"""
 
 import json
+import shutil
 
 import pytest
 from typer.testing import CliRunner
 
+from samebits import checkpoints
+from samebits.checkpoints.source import Checkpoint
 from samebits.cli import app
 from samebits.errors import CheckpointError
 from samebits.numerics import BLOCK
 from tests.models.published import MIXTRAL, PHI3_4K, PHI3_128K
-from tests.support import TINY, load, tiny_config
+from tests.support import TINY, load, tiny_config, tiny_folder
 from tests.synthetic import synthetic_checkpoint
 
 
 @pytest.fixture
 def inspect(tmp_path):
-    """Of a folder that has no weights."""
+    """Of a config without weights."""
 
     def run(config, *options):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        output = CliRunner().invoke(app, ["inspect", str(tmp_path), *options], catch_exceptions=False).stdout
+        output = (
+            CliRunner().invoke(app, ["inspect", str(tmp_path / "config.json"), *options], catch_exceptions=False).stdout
+        )
         return json.loads(output) if options else output
 
     return run
@@ -69,3 +74,21 @@ def test_the_kv_size_is_the_engines(inspect, dtype):
 def test_a_model_that_would_not_load_is_refused(inspect):
     with pytest.raises(CheckpointError, match="quantised"):
         inspect(MIXTRAL | {"quantization_config": {"quant_method": "gptq"}})
+
+
+def test_a_folders_files_are_checked_and_a_fault_follows_the_facts(tmp_path):
+    folder = shutil.copytree(tiny_folder("gpt2-plain", "float16"), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(tiny_config("gpt2-plain")))
+    facts = json.loads(CliRunner().invoke(app, ["inspect", str(folder), "--json"]).stdout)
+    assert (facts["files"], facts["weights"]) == ("1, whose 28 tensors fit the config", "0.2 MB in float16")
+
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    result = CliRunner().invoke(app, ["inspect", str(folder)])
+    assert "gpt2" in result.stdout and "model.safetensors is damaged" in str(result.exception)
+
+
+def test_a_readers_own_facts_are_shown_as_text_and_a_hub_model_is_not_fetched(monkeypatch):
+    checkpoint = Checkpoint("some/model", PHI3_4K, pytest.fail, facts={"layout": "odd\x1b[2J\nline"})
+    monkeypatch.setattr(checkpoints, "open_checkpoint", lambda *_: checkpoint)
+    result = CliRunner().invoke(app, ["inspect", "some/model"])
+    assert result.exit_code == 0 and result.stdout.split()[:3] == ["layout", r"odd\x1b[2J\nline", "family"]

@@ -201,7 +201,7 @@ def test_a_shard_that_is_truncated_a_pointer_or_missing(sharded, convert):
     whole = shard.read_bytes()
     for size in (len(whole) - 100, len(whole) // 2, 20, 0):
         shard.write_bytes(whole[:size])
-        assert_refused(sharded, f"{shard.name} is damaged or incomplete")
+        assert_refused(sharded, f"{shard.name} is .*damaged")
     shard.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     assert_refused(sharded, f"{shard.name} is a Git LFS pointer")
     shard.unlink()
@@ -254,7 +254,7 @@ def test_a_torch_file_never_runs_its_code(folder, tmp_path):
             return Path.touch, (tmp_path / "touched",)
 
     torch.save({"lm_head.weight": Toucher()}, to_bin(folder) / "pytorch_model.bin")
-    assert_refused(folder, "pytorch_model.bin")
+    assert_refused(folder, "lacks .*tensors")
     assert not (tmp_path / "touched").exists()
 
 

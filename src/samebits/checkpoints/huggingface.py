@@ -10,14 +10,14 @@ import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from huggingface_hub.utils import tqdm
 
+from samebits.checkpoints.pickled import read_state_dict
 from samebits.checkpoints.safetensors_file import read_safetensors
 from samebits.checkpoints.source import Checkpoint, StoredTensors
-from samebits.checkpoints.torch_file import read_torch
 from samebits.errors import CheckpointError, first_line
 from samebits.tensors import Tensor
 
 # By the name of the unsharded file, the preferred first.
-_READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_torch}
+_READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_state_dict}
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 
 Reader = Callable[[Path], dict[str, Tensor]]

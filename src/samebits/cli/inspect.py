@@ -1,7 +1,7 @@
 """`samebits inspect`"""
 
 import json
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,21 +17,19 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say what a model is and how much memory it needs, without loading or downloading its weights."""
-    facts: dict[str, str] = {}
+    from samebits.checkpoints import open_checkpoint
+    from samebits.models.summary import summarise
+
+    checkpoint, facts = open_checkpoint(model, revision), {}
+    # A hub name would have to be downloaded, and a config.json is asked about alone.
+    path = Path(model).expanduser()
+    check_files = (path.exists() or path.suffix == ".pt") and path.name != "config.json"
     try:
-        for label, text in _facts(model, revision):
+        for label, text in summarise(checkpoint, check_files):
             facts[label] = text
     finally:  # what was learnt before a fault helps to explain it
         if facts:
             print(json.dumps(facts, indent=2) if as_json else _table(facts), flush=True)
-
-
-def _facts(model: str, revision: str | None) -> Iterator[tuple[str, str]]:
-    from samebits.checkpoints import open_checkpoint
-    from samebits.models.summary import summarise
-
-    checkpoint = open_checkpoint(model, revision)
-    yield from summarise(checkpoint).items()
 
 
 def _table(facts: dict[str, str]) -> str:

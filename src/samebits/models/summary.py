@@ -1,24 +1,44 @@
-"""What a checkpoint is and what it needs, from its config alone."""
+"""What a checkpoint is and what it needs, without loading its weights."""
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from samebits import memory
 from samebits.checkpoints.source import Checkpoint
+from samebits.errors import CheckpointError
 from samebits.memory import format_bytes
-from samebits.models.description import describe
+from samebits.models.description import Description, describe
 from samebits.models.manifest import manifest, parameter_count
 from samebits.models.rotary import scaling_in_words
+from samebits.models.weights import find_weights
 from samebits.spec import Layer, ModelSpec, Rotary
 from samebits.tensors import BFLOAT16, FLOAT32, WEIGHT_TYPES
 
 
-def summarise(checkpoint: Checkpoint) -> dict[str, str]:
-    """Labelled lines, in the order to show them."""
-    description = describe(checkpoint)
-    spec, raw, layers = description.spec, checkpoint.config, description.spec.layers
+def summarise(checkpoint: Checkpoint, check_files: bool) -> Iterator[tuple[str, str]]:
+    """Labelled lines. A fault is raised only after all that can be said in spite of it."""
+    yield from checkpoint.facts.items()
+    description, raw = describe(checkpoint), checkpoint.config
+    dtype = WEIGHT_TYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")))
+    if check_files:
+        try:
+            stored = checkpoint.open_tensors()
+            weights = find_weights(checkpoint.name, description.family, description.spec, stored.tensors)
+        except CheckpointError:
+            yield from _model_facts(description, dtype).items()
+            raise
+        yield "files", f"{len(stored.files)}, whose {len(stored.tensors):,} tensors fit the config"
+        description, dtype = replace(description, spec=weights.spec), weights.dtype
+    yield from _model_facts(description, dtype).items()
+
+
+def _model_facts(description: Description, stated: np.dtype | None) -> dict[str, str]:
+    spec, layers = description.spec, description.spec.layers
     parameters, active = parameter_count(spec), _active_parameters(spec)
-    stated = WEIGHT_TYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")))
     dtype = FLOAT32 if stated is None else stated
     token_bytes = 2 * len(layers) * spec.kv_heads * spec.head_size * (2 if dtype == BFLOAT16 else 4)
     weights, cache = parameters * dtype.itemsize, (spec.window or spec.max_length) * token_bytes
