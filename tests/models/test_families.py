@@ -25,6 +25,7 @@ DTYPES = ["bfloat16", "float16", "float32"]
 # Every config runs in bf16, which has arithmetic of its own. The first of each family also runs in one other type.
 FIRST = [f"{name}-{next(iter(family.tiny))}" for name, family in families().items()]
 CASES = [(name, "bfloat16") for name in TINY] + [(name, DTYPES[1 + index % 2]) for index, name in enumerate(FIRST)]
+QUICK = [("granitemoe-plain", "bfloat16"), ("phi3-mini4", "bfloat16"), ("gpt2-plain", "float16")]
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -71,7 +72,9 @@ def run_with_random_arrivals(llm, requests, chance):
     return [generation.output() for generation in generations]
 
 
-@pytest.mark.parametrize(("name", "dtype"), CASES)
+@pytest.mark.parametrize(
+    ("name", "dtype"), QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in CASES if case not in QUICK]
+)
 def test_no_schedule_moves_a_bit(name, dtype):
     folder, (prompts, params) = tiny_folder(name, dtype), workload()
     plain = load(folder, threads=1, max_num_seqs=1, enable_prefix_caching=False)

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from samebits import memory
 from samebits.checkpoints import huggingface
 from samebits.checkpoints.source import Checkpoint, StoredTensors
-from samebits.checkpoints.torch_file import from_torch
 from samebits.errors import CheckpointError, ResourceError, SamebitsError
+from samebits.interop.torch_tensors import as_tensor
 from samebits.models import fingerprint
 from samebits.models.families import families
 from samebits.tensors import Tensor
@@ -92,10 +92,11 @@ def assert_refused(model, message, kind=CheckpointError):
 # Spellings and formats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HUB_TINY)
 def test_published_saved_and_live_spellings_are_one_model(name):
     oracle, saved = tiny_oracle(name), tiny_folder(name)
-    live = {key: from_torch(value) for key, value in oracle.state_dict().items()}
+    live = {key: as_tensor(value) for key, value in oracle.state_dict().items()}
     expected = identity(saved)
     assert identity(Checkpoint("live", oracle.config.to_dict(), lambda: StoredTensors(live))) == expected
 
@@ -240,7 +241,7 @@ def test_missing_left_over_and_misshapen_tensors(folder, changes, message):
 
 def test_a_missing_tensor_is_named_in_the_checkpoints_own_spelling():
     oracle = tiny_oracle(NAME)
-    live = {key: from_torch(value) for key, value in oracle.state_dict().items()}
+    live = {key: as_tensor(value) for key, value in oracle.state_dict().items()}
     del live["model.layers.1.mlp.experts.down_proj"]
     checkpoint = Checkpoint("live", oracle.config.to_dict(), lambda: StoredTensors(live))
     assert_refused(checkpoint, "lacks the tensor model.layers.1.mlp.experts.down_proj$")
