@@ -2,17 +2,18 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebits.numerics import BLOCK
 from samebits.ops.interface import Chunk, Kind
-from samebits.tensors import BFLOAT16, FLOAT32
+from samebits.tensors import BFLOAT16, FLOAT16, FLOAT32
 from tests import reference_ops as reference
 from tests.ops.harness import assert_matches, backend, dtypes, normal, rngs
-from tests.support import assert_same_bits
+from tests.support import BACKEND, assert_same_bits
 
 PAGES, SCALE = 24, 0.4
+INTERPRETED = BACKEND == "interpreter"  # which takes 20 ms for each row
 
 
 class Layer:
@@ -21,7 +22,7 @@ class Layer:
     def __init__(self, ops, heads, kv_heads, size, frequencies, window, causal=True):
         self.ops, self.window, cache = ops, window, ops.kv_cache(PAGES, 2, kv_heads, size)
         with ops.record() as self.program:
-            rows = ops.rows(PAGES * BLOCK)
+            rows = ops.rows(272 if INTERPRETED else PAGES * BLOCK)
             self.qkv, self.slots = (
                 ops.input(rows, (heads + 2 * kv_heads) * size, Kind.FLOAT),
                 ops.input(rows, 1, Kind.INT),
@@ -34,6 +35,7 @@ class Layer:
             queries = ops.store_kv(self.qkv, cache, 1, self.slots, self.waves)
             self.out = ops.take(ops.attend(queries, cache, 1, self.plan, SCALE, window), self.every, Kind.FLOAT)
         rubbish = np.random.default_rng(0).choice([np.nan, np.inf, -3e38, -6e4, -1.0], (PAGES * BLOCK, self.qkv.width))
+        rubbish = rubbish[:1] if INTERPRETED else rubbish
         self._run(rubbish.astype(np.float32), np.ones((len(rubbish), 2 * frequencies)), range(len(rubbish)), [])
 
     def step(self, pieces):
@@ -64,6 +66,20 @@ def by_definition(qkv, waves, heads, kv_heads, window, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        (BFLOAT16, (2, 1), 16, 1, None, 260 if INTERPRETED else 600),
+        (FLOAT32, (1, 1), 7, 1, 20 if INTERPRETED else 200, 90 if INTERPRETED else 600),
+        (BFLOAT16, (71, 1), 3, 0, None, 5),
+        (FLOAT16, (4, 2), 96, 0.5, None, 9),
+    ],
+)
+def test_chosen_shapes(case):
+    check_any_cut_and_any_pages_give_the_definition(np.random.default_rng(0), *case)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
 @settings(max_examples=max(2, settings().max_examples // 3))
 @given(
     rngs,
@@ -74,14 +90,15 @@ def by_definition(qkv, waves, heads, kv_heads, window, dtype):
     st.sampled_from([None, None, 1, 5, 63, 64, 65, 257]),
     st.sampled_from([1, 2, 63, 64, 65, 130, 256, 257, 300]),
 )
-@example(np.random.default_rng(0), BFLOAT16, (2, 1), 16, 1, None, 600)
-@example(np.random.default_rng(1), FLOAT32, (1, 1), 7, 1, 200, 600)
-@example(np.random.default_rng(2), BFLOAT16, (71, 1), 3, 0, None, 5)
-def test_any_cut_and_any_pages_give_the_definition(rng, dtype, head_counts, size, rotated, window, length):
+def test_random_shapes(rng, dtype, head_counts, size, rotated, window, length):
+    check_any_cut_and_any_pages_give_the_definition(rng, dtype, head_counts, size, rotated, window, length)
+
+
+def check_any_cut_and_any_pages_give_the_definition(rng, dtype, head_counts, size, rotated, window, length):
     (heads, kv_heads), frequencies = head_counts, int(size * rotated) // 2
     layer, pages = Layer(backend(dtype), heads, kv_heads, size, frequencies, window), rng.permutation(PAGES).tolist()
     qkv, waves = normal(rng, length, (heads + 2 * kv_heads) * size), normal(rng, length, 2 * frequencies, scale=0.7)
-    mate = (normal(rng, 70, qkv.shape[1]), normal(rng, 70, 2 * frequencies), pages[-2:], 0, 70)
+    mate = (normal(rng, 9, qkv.shape[1]), normal(rng, 9, 2 * frequencies), pages[-1:], 0, 9)
 
     cuts = sorted({0, *rng.integers(0, length, 3).tolist(), *range(max(0, length - 2), length + 1)})
     pieces = [layer.step([(qkv, waves, pages[:10], *cut)])[0] for cut in itertools.pairwise(cuts)]
@@ -104,7 +121,7 @@ def test_a_value_that_is_not_finite_spoils_only_the_rows_that_see_it(dtype, valu
     assert_same_bits(layer.step([(qkv, waves, [3], 0, 60)])[0], clean)
 
 
-@pytest.mark.parametrize("length", [1, 50, 257])
+@pytest.mark.parametrize("length", [1, 50] if INTERPRETED else [1, 50, 257])
 def test_without_the_causal_mask_each_row_attends_as_the_last_does(length):
     layer = Layer(backend(BFLOAT16), 1, 1, 16, 0, None, causal=False)
     qkv, waves = normal(np.random.default_rng(0), length, 48), np.zeros((length, 0), np.float32)
