@@ -19,11 +19,13 @@ class Limits(NamedTuple):
 
     def least_seconds(self, spec, job, value_bytes=2):
         """For the part of the job that counts. A step takes max(bytes / bandwidth, operations / peak)."""
-        lengths = job.lengths()
+        lengths, decode = job.lengths(), self.least_decode_seconds(spec, job, value_bytes)
         prefill = self._step(spec, value_bytes, sum(lengths), len(lengths), sum(n * n / 2 for n in lengths), 0)
-        contexts = (sum(lengths) + step * len(lengths) for step in range(1, job.new))
-        decode = sum(self._step(spec, value_bytes, len(lengths), len(lengths), keys, keys) for keys in contexts)
         return decode if job.requests == 1 and job.new > 1 else prefill + decode
+
+    def least_decode_seconds(self, spec, job, value_bytes=2):
+        contexts = (sum(job.lengths()) + step * job.requests for step in range(1, job.new))
+        return sum(self._step(spec, value_bytes, job.requests, job.requests, keys, keys) for keys in contexts)
 
     def _step(self, spec, value_bytes, tokens, predictions, scores, keys_read):
         head = spec.vocab_size * spec.hidden_size

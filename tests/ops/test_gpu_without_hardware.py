@@ -55,9 +55,9 @@ def compiled(launch, architecture):
 
     names = launch.kernel.arg_names
     constants = {name: value for name, value in launch.options.items() if name in names}
-    constants |= {name: None for name, value in zip(names, launch.arguments, strict=False) if value is None}
-    types = dict(zip(names, map(mangle_type, launch.arguments), strict=False)) | dict.fromkeys(constants, "constexpr")
-    aligned = {(i,): [["tt.divisibility", 16]] for i, value in enumerate(launch.arguments) if torch.is_tensor(value)}
+    constants |= {name: None for name, value in zip(names, launch.values, strict=False) if value is None}
+    types = dict(zip(names, map(mangle_type, launch.values), strict=False)) | dict.fromkeys(constants, "constexpr")
+    aligned = {(i,): [["tt.divisibility", 16]] for i, value in enumerate(launch.values) if torch.is_tensor(value)}
     source = ASTSource(launch.kernel, {name: types[name] for name in names}, constants, aligned)
     options = {name: value for name, value in launch.options.items() if name not in names}
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)

@@ -1,4 +1,4 @@
-"""The KV cache, [page, layer, KV head, keys or values, BLOCK, head size], and attention over it.
+"""Writing to the KV cache (cache.py), and attention over it.
 
 The arithmetic is that of ops/cpu/attention.py: a state for each block, merged within spans and then across them.
 """

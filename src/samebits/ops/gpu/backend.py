@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from triton import cdiv, next_power_of_2
 
 from samebits.numerics import BLOCK, LANES
 from samebits.ops.gpu import attention, experts, matmul, rowwise, sampling, weights
+from samebits.ops.gpu.cache import Cache
 from samebits.ops.gpu.device import Gpu
 from samebits.ops.gpu.program import GpuProgram, Launch
 from samebits.ops.gpu.staging import Staged, Staging
@@ -30,6 +31,7 @@ _COPY_CHUNK = 1024
 class _Plan:
     tiling: Tiling
     tile_rows: int
+    caches: set[Cache] = field(default_factory=set)  # those that it is used with
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class GpuOps:
         self.device_class = "portable" if portable and gpu.is_real else f"sm{gpu.architecture}.triton{release}"
         self.description = f"{gpu.name}{', portable' * portable}"
         self.spare_cache_bytes: int | None = None
-        self.grows_cache = False
+        self._is_guest = False  # the weights are a torch model's, whose owner may want the rest of the GPU
         operand = torch.float32 if portable and dtype == FLOAT16 else getattr(torch, dtype.name)
         self._dtypes = {Kind.FLOAT: torch.float32, Kind.INT: torch.int32, Kind.OPERAND: operand}
         self._tensor_cores = not portable and operand != torch.float32
@@ -79,8 +81,8 @@ class GpuOps:
     def matrices(
         self, groups: Sequence[Sequence[Tensor]], biases: Sequence[Sequence[Tensor]] | None = None, gated: bool = False
     ) -> weights.Matrices:
-        if weights.is_shared(groups[0][0], self._gpu.place):  # the GPU is the owner's, who may want the rest of it
-            self.grows_cache, self.spare_cache_bytes = True, 0
+        if weights.is_shared(groups[0][0], self._gpu.place):  # growing holds the old cache and the new at once
+            self._is_guest, self.spare_cache_bytes, self.cache_share = True, 0, 0.45
         return weights.load_matrices(groups, biases, gated, self._gpu.place)
 
     def vector(self, tensor: Tensor) -> torch.Tensor:
@@ -89,17 +91,12 @@ class GpuOps:
     def page_bytes(self, layers: int, kv_heads: int, head_size: int) -> int:
         return layers * kv_heads * 2 * BLOCK * head_size * self._dtypes[Kind.OPERAND].itemsize
 
-    def kv_cache(self, pages: int, layers: int, kv_heads: int, head_size: int) -> torch.Tensor:
-        shape = (pages, layers, kv_heads, 2, BLOCK, head_size)
-        return torch.zeros(shape, dtype=self._dtypes[Kind.OPERAND], device=self._gpu.place)
+    def kv_cache(self, pages: int, layers: int, kv_heads: int, head_size: int) -> Cache:
+        return Cache(pages, layers, kv_heads, head_size, self._dtypes[Kind.OPERAND], self._gpu.place, self._is_guest)
 
-    def grown_cache(self, cache: torch.Tensor, pages: int) -> torch.Tensor:
-        grown = cache.new_zeros((pages, *cache.shape[1:]))
-        grown[: len(cache)] = cache
-        return grown
-
-    def copy_page(self, cache: torch.Tensor, source: int, target: int) -> None:
-        cache[target] = cache[source]
+    def copy_page(self, cache: Cache, source: int, target: int) -> None:
+        cache.reach(target)
+        cache.tensor[target] = cache.tensor[source]
 
     # Programs, their inputs and their results
 
@@ -139,6 +136,9 @@ class GpuOps:
 
     def write_plan(self, plan: _Plan, chunks: Sequence[Chunk], window: int | None) -> None:
         plan.tiling.write(self, chunks, window)
+        for cache in plan.caches:
+            if not cache.is_whole:
+                cache.reach(max((max(chunk.pages) for chunk in chunks), default=0))
 
     def on_host(self, action: Callable[[], None]) -> None:
         self._program.add_action(action)
@@ -201,8 +201,8 @@ class GpuOps:
         self._program.referenced.append(matrix)
         return out
 
-    def store_kv(self, qkv: Buffer, cache: torch.Tensor, layer: int, slots: Buffer, waves: Buffer | None) -> Buffer:
-        _, layers, kv_heads, _, _, size = cache.shape
+    def store_kv(self, qkv: Buffer, cache: Cache, layer: int, slots: Buffer, waves: Buffer | None) -> Buffer:
+        layers, kv_heads, size = cache.layers, cache.kv_heads, cache.head_size
         heads = qkv.width // size - 2 * kv_heads
         queries = self._scratch.buffer(qkv.rows, heads * size, Kind.OPERAND)
         self._launch(
@@ -214,10 +214,11 @@ class GpuOps:
         return queries
 
     def attend(
-        self, queries: Buffer, cache: torch.Tensor, layer: int, plan: _Plan, scale: float, window: int | None
+        self, queries: Buffer, cache: Cache, layer: int, plan: _Plan, scale: float, window: int | None
     ) -> Buffer:
-        _, layers, kv_heads, _, _, size = cache.shape
+        layers, kv_heads, size = cache.layers, cache.kv_heads, cache.head_size
         tiling, heads, padded = plan.tiling, queries.width // size, max(16, next_power_of_2(size))
+        plan.caches.add(cache)
         out = self._scratch.buffer(queries.rows, queries.width, Kind.OPERAND)
         partials = self._scratch.buffer(Rows(max(1, tiling.partials), None), heads * (padded + 4), Kind.FLOAT)
         shape = {"HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size, "BM": plan.tile_rows, "BD": padded}

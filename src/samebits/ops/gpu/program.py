@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from samebits.ops.gpu.cache import Cache
 from samebits.ops.gpu.device import Gpu
 from samebits.ops.gpu.staging import Staging
 
@@ -18,8 +19,12 @@ class Launch:
     arguments: tuple[Any, ...]
     options: dict[str, Any]
 
+    @property
+    def values(self) -> list[Any]:
+        return [argument.tensor if isinstance(argument, Cache) else argument for argument in self.arguments]
+
     def __call__(self) -> None:
-        self.kernel[self.grid](*self.arguments, **self.options)
+        self.kernel[self.grid](*self.values, **self.options)
 
 
 class _Stage:
@@ -29,8 +34,11 @@ class _Stage:
         self.launches: list[Launch] = []
         self._gpu, self._compiled = gpu, False
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._caches: dict[Cache, int] = {}  # the address that the graph holds for each
 
     def __call__(self) -> None:
+        if any(cache.tensor.data_ptr() != address for cache, address in self._caches.items()):
+            self._graph = None
         if self._graph is None and self._compiled and self._gpu.is_real and self.launches:
             self._graph = self._capture()
         if self._graph is None:
@@ -44,7 +52,8 @@ class _Stage:
             launch()
 
     def _capture(self) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
+        graph, arguments = torch.cuda.CUDAGraph(), (value for launch in self.launches for value in launch.arguments)
+        self._caches = {value: value.tensor.data_ptr() for value in arguments if isinstance(value, Cache)}
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
