@@ -39,6 +39,7 @@ def main():
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--patience", type=float, default=15, help="seconds on a job after which a peer runs no more")
     options = parser.parse_args()
 
     limits = Limits(*map(max, *(measure_cpu(options.threads) for _ in range(3))))
@@ -52,9 +53,7 @@ def main():
             job, runs = JOBS[name], defaultdict(list)
             for _ in range(options.rounds):
                 for engine in engines:
-                    # A peer that takes twice as long as another cannot be the one to beat, so it runs once.
-                    others = [runs[peer][0] for peer in PEERS if runs[peer]]
-                    if engine == "samebits" or not runs[engine] or runs[engine][0] < 2 * min(others):
+                    if engine == "samebits" or sum(runs[engine]) < options.patience:
                         time.sleep(0.3)  # the last engine's threads stop spinning
                         runs[engine].append(job.seconds(engines[engine].time(job)))
             print(

@@ -24,6 +24,14 @@ def test_each_other_path_equals_the_definitions_and_the_pinned_digests(path):
     assert result.returncode == 0, result.stdout[-3000:]
 
 
+@pytest.mark.slow
+@pytest.mark.skipif("avx512bf16" in isa.runnable() or not isa.IS_X86, reason="it runs natively, or not at all")
+def test_the_widest_path_in_emulation(tmp_path):
+    options = ["-q", "-m", "not slow", "-p", "tests.ops.emulated_path", *SUITE]
+    result = run_python("-m", "pytest", *options, SAMEBITS_ISA="avx512bf16", NUMBA_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
 def test_a_path_that_the_processor_lacks_is_refused():
     result = run_python("-c", "import samebits.ops.cpu.isa", SAMEBITS_ISA="avx2" if isa.IS_ARM else "neon")
     assert "is not a path that this processor can run" in result.stderr
