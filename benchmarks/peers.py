@@ -13,8 +13,10 @@ from collections import defaultdict
 from benchmarks.engines import LlamaCpp, Samebits, Transformers
 from benchmarks.jobs import JOBS, MODELS, WARM_UP
 from benchmarks.limits import Limits, measure_cpu
+from benchmarks.patched import Patched
 from samebits.memory import usable_cores
 
+OURS = ["samebits", "patched transformers"]
 PEERS = ["transformers", "llama.cpp", "llama.cpp -fa"]
 
 
@@ -22,6 +24,7 @@ def load_engines(model, options):
     engines = {"samebits": Samebits(model, device="cpu", threads=options.threads, dtype=options.dtype)}
     if "transformers" in options.peers and importlib.util.find_spec("torch"):
         engines["transformers"] = Transformers(model, options.threads, options.dtype)
+        engines["patched transformers"] = Patched(model, options.threads, options.dtype)
     for name in PEERS[1:]:
         if name in options.peers and options.llama_cpp and options.dtype == "auto":
             engines[name] = LlamaCpp(model, options.llama_cpp, options.threads, flash_attention=name.endswith("-fa"))
@@ -44,8 +47,8 @@ def main():
 
     limits = Limits(*map(max, *(measure_cpu(options.threads) for _ in range(3))))
     print(f"Limits on {options.threads} threads: {limits}\n")
-    print(f"| model | job | unit | samebits | {' | '.join(PEERS)} | speed-up | share of limit |")
-    print("|---" * (6 + len(PEERS)) + "|")
+    print(f"| model | job | unit | {' | '.join(OURS + PEERS)} | speed-up | share of limit |")
+    print("|---" * (5 + len(OURS + PEERS)) + "|")
     for model in options.models:
         engines = load_engines(MODELS.get(model, model), options)
         llm = engines["samebits"].llm
@@ -60,9 +63,9 @@ def main():
                 model, name, {engine: [round(s, 3) for s in times] for engine, times in runs.items()}, file=sys.stderr
             )
             seconds = {engine: statistics.median(times) for engine, times in runs.items() if times}
-            cells = [f"{job.figure(seconds[e]):.4g}" if e in seconds else "missing" for e in ["samebits", *PEERS]]
-            ours = seconds.pop("samebits")
-            ratio = f"{min(seconds.values()) / ours:.2f}x" if seconds else "-"
+            cells = [f"{job.figure(seconds[e]):.4g}" if e in seconds else "missing" for e in OURS + PEERS]
+            ours, peers = seconds["samebits"], [seconds[peer] for peer in PEERS if peer in seconds]
+            ratio = f"{min(peers) / ours:.2f}x" if peers else "-"
             share = limits.least_seconds(llm.engine.spec, job, llm.model.dtype.itemsize) / ours
             print(f"| {model} | `{name}` | {job.unit} | {' | '.join(cells)} | {ratio} | {share:.0%} |", flush=True)
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from samebits import SamplingParams
+from samebits.ops.interface import Kind
 from samebits.tensors import BFLOAT16, FLOAT16, Tensor
-from tests.ops.harness import backend, filled, normal
+from tests.ops.harness import assert_matches, backend, filled, normal
 from tests.support import BACKEND, TINY, as_prompts, assert_same_bits, digests, greedy, load, random_ids, tiny_config
 from tests.synthetic import synthetic_checkpoint
 
@@ -15,13 +16,16 @@ pytestmark = pytest.mark.skipif(BACKEND != "cuda", reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16])
 def test_a_row_has_the_same_bits_under_every_tile(dtype):
     ops, rng = backend(dtype), np.random.default_rng(0)
-    x, matrix = normal(rng, 2000, 1000), ops.matrices([[Tensor.of(normal(rng, 4100, 1000).astype(dtype))]])
-    results = []
+    x, w = normal(rng, 2000, 1000), normal(rng, 4100, 1000).astype(dtype)
+    matrix, results = ops.matrices([[Tensor.of(w)]]), []
     for rows in (1, 20, 50, 200, 2000):
         with ops.record() as program:
-            y = ops.linear(filled(ops, x[:rows]), matrix)
+            floats = filled(ops, x[:rows])
+            operands = ops.take(floats, filled(ops, np.arange(rows, dtype=np.int32)[:, None]), Kind.OPERAND)
+            ys = [ops.linear(source, matrix) for source in (floats, operands)]
         program.run()
-        results.append(ops.read(y, slice(rows)))
+        results += [ops.read(y, slice(rows)) for y in ys]
+    assert_matches(results[-1], x @ w.astype(np.float32).T, dtype)
     for result in results[:-1]:
         assert_same_bits(result, results[-1][: len(result)])
 

@@ -66,7 +66,7 @@ def compiled(launch, architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "portable", "dtype", "prompt_length"),
-    [(80, False, "float16", 9), (90, False, "bfloat16", 9), (90, True, "bfloat16", 9)],
+    [(80, False, "float16", 9), (90, False, "bfloat16", 60), (90, True, "bfloat16", 9)],
 )
 def test_every_kernel_compiles(architecture, portable, dtype, prompt_length):
     launches = recorded_launches(architecture, portable, dtype, prompt_length)

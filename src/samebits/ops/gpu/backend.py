@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import triton
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.numerics import BLOCK, LANES
 from samebits.ops.gpu import attention, experts, matmul, rowwise, sampling, weights
@@ -16,7 +17,7 @@ from samebits.ops.gpu.cache import Cache
 from samebits.ops.gpu.device import Gpu
 from samebits.ops.gpu.program import GpuProgram, Launch
 from samebits.ops.gpu.staging import Staged, Staging
-from samebits.ops.gpu.tiles import choose_tiles, tile_rows
+from samebits.ops.gpu.tiles import choose_tiles, dense_heights, group_height, plain_tiles
 from samebits.ops.interface import VERDICT, Buffer, Chunk, Kind, Norm, Rows
 from samebits.ops.scratch import Scratch
 from samebits.ops.tiling import Tiling
@@ -25,6 +26,8 @@ from samebits.tensors import FLOAT16, Tensor
 
 _PARTIALS = 2048
 _COPY_CHUNK = 1024
+_MAPPED_FROM = 64  # rows of a tile
+_ATTENTION_STAGES = 2
 
 
 @dataclass(frozen=True)
@@ -183,15 +186,24 @@ class GpuOps:
             if not groups.complete:
                 self._by_chunks(rowwise.copy, out, None, None, out, REPEAT=out.rows.repeat)
             mode, work = (matmul.SORTED, groups.blocks.rows) if groups.order else (matmul.SINGLE, groups.slots)
-            height, row_tiles, busy = groups.tile_rows, work.capacity, groups.busy_blocks
+            heights = {groups.tile_rows: groups.busy_blocks}
         else:
-            mode, work, height = matmul.DENSE, x.rows, tile_rows(x.rows.capacity, tensor_cores)
-            row_tiles = busy = cdiv(work.capacity, height)
-        columns, shared = sum(matrix.heights), self._gpu.shared_bytes * 2 // _tensor(x).element_size()
-        tiles = choose_tiles(height, busy, columns, matrix.inputs, tensor_cores, self._gpu.processors, shared)
+            mode, work, heights = matmul.DENSE, x.rows, dense_heights(x.rows.capacity)
+        columns, rows = sum(matrix.heights), _tensor(x)
+        if tensor_cores:
+            tiles = choose_tiles(self._gpu, heights, columns, matrix.inputs, rows.element_size())
+        else:
+            tiles = plain_tiles(groups.tile_rows if groups else 16)
+        row_tiles = work.capacity if groups else cdiv(work.capacity, tiles.rows)
+        x_map = w_map = None  # for Hopper's copy engine, which needs whole rows of 16-byte pieces
+        if tensor_cores and self._gpu.architecture >= 90 and tiles.rows >= _MAPPED_FROM and matrix.inputs % 8 == 0:
+            if matrix.whole is not None:
+                w_map = TensorDescriptor.from_tensor(matrix.whole, [tiles.columns, tiles.depth])
+            if not groups and rows.dtype == first.dtype:
+                x_map = TensorDescriptor.from_tensor(rows, [tiles.rows, tiles.depth])
         self._launch(
             matmul.matmul, (row_tiles * cdiv(columns, tiles.columns),),
-            work, groups and groups.blocks, groups and groups.order, x, first, matrix.offsets,
+            work, groups and groups.blocks, groups and groups.order, x, x_map, first, w_map, matrix.offsets,
             matrix.bias, addend, residual, out, float(scale),
             MODE=mode.value, REPEAT=work.repeat, SLOTS_PER_X=out.rows.repeat // x.rows.repeat,
             INPUTS=matrix.inputs, OUTPUTS=matrix.outputs, HEIGHTS=matrix.heights, GATED=matrix.gated,
@@ -228,7 +240,7 @@ class GpuOps:
             tiling.items.rows, tiling.items, tiling.table, queries, cache, partials, out,
             layer, min(window or 1 << 30, 1 << 30), float(scale),
             LAYERS=layers, CAUSAL=int(tiling.causal), **shape,
-            num_stages=2 if self._tensor_cores and padded <= 128 else 1,
+            num_stages=_ATTENTION_STAGES if self._tensor_cores and padded <= 128 else 1,
         )  # fmt: skip
         if tiling.partials:
             grid = (kv_heads, tiling.merges.rows.capacity)
@@ -253,7 +265,7 @@ class GpuOps:
         slots = ids.rows.times(ids.width)
         if slots.capacity <= max(ids.width, count // 4):
             return _Groups(slots, ids, None, 16, slots.capacity, complete)
-        height = tile_rows(3 * slots.capacity // (2 * count), self._tensor_cores)
+        height = group_height(3 * slots.capacity // (2 * count)) if self._tensor_cores else 16
         order = self._scratch.buffer(slots, 1, Kind.INT)
         block_rows = Rows(count + slots.capacity // height, self._scratch.buffer(Rows(1, None), 1, Kind.INT))
         blocks = self._scratch.buffer(block_rows, 3, Kind.INT)

@@ -15,14 +15,17 @@ _BAND = tl.constexpr(8)  # tiles of rows that run together, so that they share w
 
 @triton.jit
 def matmul(
-    count: Tile, blocks: Tile, order: Tile, x: Tile, weights: Tile, offsets: Tile,
+    count: Tile, blocks: Tile, order: Tile, x: Tile, x_map: Tile, weights: Tile, w_map: Tile, offsets: Tile,
     bias: Tile, addend: Tile, residual: Tile, out: Tile, scale: Tile,
     MODE: tl.constexpr, REPEAT: tl.constexpr, SLOTS_PER_X: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     HEIGHTS: tl.constexpr, GATED: tl.constexpr, ROW_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, ALIGN: tl.constexpr,
     ACTIVATION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     EXACT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Part p of matrix g starts ALIGN * offsets[g, p] elements from `weights`, and has HEIGHTS[p] rows."""
+    """Part p of matrix g starts ALIGN * offsets[g, p] elements from `weights`, and has HEIGHTS[p] rows.
+
+    A map, where there is one, is a tensor descriptor of the same values.
+    """
     begin(OVERLAP)
     COLUMNS: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
     N_TILES: tl.constexpr = (COLUMNS + BN - 1) // BN
@@ -64,11 +67,19 @@ def matmul(
     w_tile = weights + (start * ALIGN + row.to(tl.int64) * ROW_STRIDE)[None, :] + k[:, None] * K_STRIDE
     total = tl.zeros([BM, BN], tl.float32)
     for done in range(0, INPUTS, BK):
-        if INPUTS % BK == 0:
-            xs, ws = tl.load(x_tile, live[:, None], 0.0), tl.load(w_tile)
+        inside = k < INPUTS - done
+        if x_map is not None:
+            xs = x_map.load([m_tile * BM, done])
+        elif INPUTS % BK == 0:
+            xs = tl.load(x_tile, live[:, None], 0.0)
         else:
-            inside = k < INPUTS - done
-            xs, ws = tl.load(x_tile, live[:, None] & inside[None, :], 0.0), tl.load(w_tile, inside[:, None], 0.0)
+            xs = tl.load(x_tile, live[:, None] & inside[None, :], 0.0)
+        if w_map is not None:
+            ws = tl.trans(w_map.load([group * COLUMNS + n_tile * BN, done]))
+        elif INPUTS % BK == 0:
+            ws = tl.load(w_tile)
+        else:
+            ws = tl.load(w_tile, inside[:, None], 0.0)
         if xs.dtype != ws.dtype and not (EXACT and ws.dtype == tl.float16):
             xs = narrow(xs.to(tl.float32), ws.dtype, EXACT)
         total = dot(xs, ws, total, EXACT)

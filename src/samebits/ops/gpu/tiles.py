@@ -1,6 +1,13 @@
-"""Tile shapes for the matmul. They decide only its speed."""
+"""Tile shapes for the matmul. They decide only its speed, and were chosen from sweeps on an H100."""
 
 from typing import NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from samebits.ops.gpu.device import Gpu
+
+_WIDTHS = {16: (32, 64), 32: (32, 64), 64: (32, 64, 128), 128: (64, 128, 256)}
+_LOAD_COST = 40  # of a row or column of a tile, in units of one output's arithmetic
 
 
 class Tiles(NamedTuple):
@@ -11,20 +18,31 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def tile_rows(rows: int, tensor_cores: bool) -> int:
-    """For about this many rows of one matrix."""
-    return next((height for height in (16, 32, 64) if rows <= height), 128) if tensor_cores else 16
+def group_height(rows: int) -> int:
+    """For experts with about this many rows each."""
+    return next((height for height in (16, 32, 64) if rows <= height), 128)
 
 
-def choose_tiles(
-    height: int, row_tiles: int, columns: int, inputs: int, tensor_cores: bool, processors: int, shared: int
-) -> Tiles:
-    """The widest tile that still gives every processor work, with as deep a pipeline as `shared` bytes hold."""
-    if not tensor_cores:
-        return Tiles(height, 32, 16, 2, 2)
-    widths = {16: (64, 32), 32: (64, 32), 64: (128, 64, 32), 128: (256, 128, 64, 32)}[height]
-    width = next((w for w in widths if row_tiles * -(-columns // w) >= 0.9 * processors), widths[-1])
-    depth = 64 if height + width > 192 else 128 if height + width > 64 else 256
-    depth = min(depth, max(32, 1 << (inputs - 1).bit_length()))
-    stages = min(4, shared // (2 * depth * (height + width)))
+def dense_heights(rows: int) -> dict[int, int]:
+    """Each height worth trying, with its number of tiles."""
+    return {height: cdiv(rows, height) for height in ((16,) if rows <= 16 else (64,) if rows <= 64 else (64, 128))}
+
+
+def choose_tiles(gpu: Gpu, heights: dict[int, int], columns: int, inputs: int, x_bytes: int) -> Tiles:
+    """On tensor cores: the shape whose waves of programs cost least, with as deep a pipeline as shared memory holds."""
+
+    def waves(height: int, width: int) -> int:
+        return cdiv(heights[height] * cdiv(columns, width), gpu.processors)
+
+    shapes = ((height, width) for height in heights for width in _WIDTHS[height])
+    height, width = min(shapes, key=lambda s: waves(*s) * (s[0] * s[1] + _LOAD_COST * (s[0] + s[1])))
+    depth = min(64 if height + width > 192 else 128 if height + width > 64 else 256, max(32, next_power_of_2(inputs)))
+    # Low tiles in several waves share a processor, and hide each other's start.
+    room = gpu.shared_bytes // (2 if height < 64 and waves(height, width) > 1 else 1)
+    stages = max(1, min(8, cdiv(inputs, depth), room // (depth * (x_bytes * height + 2 * width))))
     return Tiles(height, width, depth, 8 if height * width >= 128 * 128 else 4, stages)
+
+
+def plain_tiles(height: int) -> Tiles:
+    """Without tensor cores."""
+    return Tiles(height, 32, 16, 2 if height == 16 else 4, 2)

@@ -16,6 +16,7 @@ _PIECE_BYTES = 256 << 20  # of host memory at a time
 @dataclass(frozen=True)
 class Matrices:
     parts: list[torch.Tensor]  # [outputs, inputs], for each matrix and each of its parts, all with the same strides
+    whole: torch.Tensor | None  # all of them as one contiguous matrix, in the order of the tiles' columns, if they are
     offsets: torch.Tensor  # int64 [matrices, parts]: from parts[0], in units of `align` elements
     align: int
     heights: tuple[int, ...]
@@ -53,16 +54,19 @@ def load_matrices(
     tensors, heights = [tensor for group in groups for tensor in group], tuple(tensor.shape[0] for tensor in groups[0])
     if all(is_shared(t, place) and t.resident.stride() == tensors[0].resident.stride() for t in tensors):
         parts = [tensor.resident.detach() for tensor in tensors]
+        whole = parts[0] if len(parts) == 1 and parts[0].is_contiguous() and parts[0].data_ptr() % 16 == 0 else None
     else:
-        dtype = getattr(torch, tensors[0].dtype.name)
-        stack = torch.empty((len(groups) * sum(heights), tensors[0].shape[1]), dtype=dtype, device=place)
-        parts = [
-            load(tensor, place, part) for tensor, part in zip(tensors, stack.split(heights * len(groups)), strict=True)
-        ]
+        dtype, inputs = getattr(torch, tensors[0].dtype.name), tensors[0].shape[1]
+        whole = torch.empty((len(groups) * sum(heights), inputs), dtype=dtype, device=place)
+        if gated:
+            targets = [matrix[part::2] for matrix in whole.split(sum(heights)) for part in (0, 1)]
+        else:
+            targets = whole.split(heights * len(groups))
+        parts = [load(tensor, place, target) for tensor, target in zip(tensors, targets, strict=True)]
     offsets = [(part.data_ptr() - parts[0].data_ptr()) // parts[0].element_size() for part in parts]
     align = math.gcd(16, *offsets)
     bias = None
     if biases:
         bias = torch.stack([torch.cat([load(tensor, place).float() for tensor in group]) for group in biases])
     table = torch.tensor([offset // align for offset in offsets], dtype=torch.int64, device=place)
-    return Matrices(parts, table, align, heights, bias, gated)
+    return Matrices(parts, whole, table, align, heights, bias, gated)
