@@ -1,6 +1,7 @@
 """Each layout gives the model that was saved, under any of its names, or an error that names the file."""
 
 import argparse
+import json
 import shutil
 from functools import cache
 
@@ -270,3 +271,14 @@ def test_generate_takes_the_name_that_does_not_exist(copy_of):
         ids.append(int(oracle_of()(torch.tensor([ids])).logits[0, -1].argmax()))
     answer = CliRunner().invoke(app, ["generate", "w9 w70", "--model", str(folder / "x.pt"), "--max-tokens", "4"])
     assert answer.stdout.split() == [f"w{token}" for token in ids[3:]]
+
+
+def test_inspect_explains_a_folder_with_a_missing_shard(copy_of):
+    folder = copy_of("flat")
+    assert CliRunner().invoke(app, ["inspect", str(folder)]).exit_code == 0
+    (folder / "x-rank-2-shard2.pt").unlink()
+    report = CliRunner().invoke(app, ["inspect", str(folder), "--json"])
+    facts = json.loads(report.stdout)
+    assert (facts["ranks"], facts["vocabulary"]) == ("4", "203") and facts["experts"].startswith("2 of 8")
+    assert "flat slices" in facts["layout"] and "x-rank-2-shard2.pt is missing" in facts["missing shards"]
+    assert isinstance(report.exception, CheckpointError)
