@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.numpy import load_file, save_file
+from transformers import CONFIG_MAPPING
 
 from samebits import BeamSearchParams, LoRARequest, SamebitsError, SamplingParams
 from samebits.checkpoints.peft import PeftAdapter
@@ -70,7 +71,7 @@ def assert_agrees(name, model, folder):
     assert np.abs(adapted - base).max() > 0.05
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [name for name in TINY if name.partition("-")[0] in CONFIG_MAPPING])
 def test_every_matrix_of_every_family_agrees_with_peft(name):
     model = tiny_oracle(name)
     modules, parameters = [], []

@@ -120,12 +120,13 @@ class AdapterLoader:
         return fitting[0]
 
     def _own_table(self, name: str) -> Tensor | None:
-        """The model's embedding or head, if that is what the name stands for."""
-        module = name.removesuffix(".weight").removeprefix(self._family.prefix)
+        """The model's embedding, head or head bias, if that is what the name stands for."""
+        module, _, part = name.removeprefix(self._family.prefix).rpartition(".")
         role = next((target.keys[0][0].role for target in self._targets.get(module, ())), None)
         if role not in ("embedding", "head"):
             return None
-        return self._weights.tensors[Key("embedding" if self._weights.spec.tied_head else role)]
+        is_tied = self._weights.spec.tied_head and part == "weight"
+        return self._weights.tensors.get(Key("embedding" if is_tied else role, part=part))
 
     @cached_property
     def _targets(self) -> dict[str, list[_Target]]:
