@@ -15,6 +15,8 @@ def transformers_config(raw: Mapping[str, Any]) -> Config:
 
     # The tensors state their own type, and transformers would import torch to look this one up.
     options = {option: value for option, value in raw.items() if option not in ("dtype", "torch_dtype")}
+    if (raw.get("rope_scaling") or {}).get("type") == "su":  # LongRoPE's first name, on which transformers 5.17 fails
+        options["rope_scaling"] = {**raw["rope_scaling"], "type": "longrope"}
     return CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(options))
 
 
