@@ -4,6 +4,7 @@ EXACT is the portable mode, in which every step is the CPU's. Kernels are compil
 """
 
 import math
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
@@ -12,7 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from samebits import numerics
 from samebits.spec import Activation
 
-Tile = tl.tensor  # in annotations: a block of values, a scalar or a pointer
+Tile: TypeAlias = tl.tensor  # in annotations: a block of values, a scalar or a pointer
 
 # Triton's interpreter cannot round to bfloat16 or multiply in it, so there both go through float32.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
