@@ -14,7 +14,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from samebits import progress
-from samebits.checkpoints import fairseq, open_checkpoint
+from samebits.checkpoints import fairseq, llava, open_checkpoint
 from samebits.checkpoints.source import Checkpoint
 from samebits.config import DEFAULT_MODEL, EngineConfig
 from samebits.engine.beams import BeamHooks, BeamSearch
@@ -22,7 +22,8 @@ from samebits.engine.engine import Engine
 from samebits.engine.generation import Context, Generation
 from samebits.engine.job import Job, drive
 from samebits.errors import CheckpointError, RequestError, SamebitsError, check_names
-from samebits.inputs import fairseq_text
+from samebits.inputs import fairseq_text, image_prompts, llava_text
+from samebits.inputs.images import prepare_image
 from samebits.inputs.text import Messages, Tokenizer
 from samebits.models.adapters import AdapterSource
 from samebits.models.gating import steerable_router
@@ -32,13 +33,15 @@ from samebits.request import (
     BeamSearchOutput,
     BeamSearchParams,
     DefaultSeed,
+    Image,
     LoRARequest,
     Request,
     RequestOutput,
     SamplingParams,
 )
+from samebits.spec import Vision
 
-Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": [...]}
+Prompt = str | Mapping[str, Any]  # text, {"prompt": text} or {"prompt_token_ids": [...]}, with any multi_modal_data
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = AdapterSource | Sequence[AdapterSource]
 Output = TypeVar("Output")
@@ -71,9 +74,9 @@ class LLM:
         self.config, self.seed = EngineConfig.from_options(options), SamplingParams(seed=seed).seed
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         self.name = checkpoint.name
-        self.model = load_model(checkpoint, self.config)
-        self.tokenizer = _own_tokenizer(checkpoint) if tokenizer is None else _named_tokenizer(tokenizer)
-        self.engine = Engine(self.model.decoder, self.config)
+        self.model = load_model(checkpoint, self.config, functools.partial(_load_tokenizer, checkpoint, tokenizer))
+        self.tokenizer = self.model.tokenizer
+        self.engine = Engine(self.model.decoder, self.config, self.model.tower)
         self.lock = threading.RLock()  # held for each use of the engine
         self._request_ids = itertools.count()
 
@@ -166,12 +169,16 @@ class LLM:
         """Read and check a LoRA adapter. A folder is read again once its files have changed."""
         return self.model.adapters.load(lora)
 
+    def image(self, source: Any) -> Image:
+        """Decode and frame a picture once, for any number of prompts: from a path, bytes or a Pillow image."""
+        return prepare_image(source, self._vision().framing)
+
     def request(self, prompt: Prompt, params: SamplingParams, lora: AdapterSource = None) -> Request:
         """Tokenize and check a prompt."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields:
             raise RequestError(f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {reprlib.repr(prompt)}')
-        check_names("prompt field", fields, ["prompt", "prompt_token_ids"])
+        check_names("prompt field", fields, ["prompt", "prompt_token_ids", "multi_modal_data"])
         text = fields.get("prompt")
         if "prompt_token_ids" in fields:
             ids = _token_ids(fields["prompt_token_ids"])
@@ -180,16 +187,28 @@ class LLM:
         else:
             raise RequestError(f"prompt must be a string, not {reprlib.repr(text)}")
         request = Request(ids, params, text, adapter=self.adapter(lora))
+        sources = image_prompts.listed_images(fields.get("multi_modal_data"))
+        if sources or (self.model.tower and isinstance(text, str) and image_prompts.MARKER in text):
+            request = self._with_images(request, sources)
         self.context.check(request)
         return request
 
     def chat_request(
-        self, messages: Messages, params: SamplingParams, lora: AdapterSource = None, **template_options: Any
+        self,
+        messages: Messages,
+        params: SamplingParams,
+        lora: AdapterSource = None,
+        *,
+        images: Sequence[Any] = (),
+        **template_options: Any,
     ) -> Request:
-        """Apply the chat template, then tokenize and check."""
+        """Apply the chat template, then tokenize and check. `images` are for markers that the text has already."""
+        messages, parts = image_prompts.take_images(messages)
         text = self._tokenizer().render_chat(messages, **template_options)
         ids = self._encode(text, add_special_tokens=False)
-        return self.request({"prompt": text, "prompt_token_ids": ids}, params, lora)
+        return self.request(
+            {"prompt": text, "prompt_token_ids": ids, "multi_modal_data": {"image": [*images, *parts]}}, params, lora
+        )
 
     def generation(self, request: Request) -> Generation:
         return Generation(self.context, request, str(next(self._request_ids)))
@@ -244,6 +263,18 @@ class LLM:
         results = self.run(jobs)
         return list(progress.track(results, len(jobs), "Generating") if show_progress else results)
 
+    def _vision(self) -> Vision:
+        if self.engine.spec.vision is None:
+            raise RequestError(f"{self.name} has no image tower, so it takes text and not pictures")
+        return self.engine.spec.vision
+
+    def _with_images(self, request: Request, sources: list[Any]) -> Request:
+        vision, limit = self._vision(), self.engine.sizing.max_length
+        if (rows := len(sources) * vision.rows) > limit:  # before any is decoded
+            raise RequestError(f"the prompt is too long: its pictures take {rows:,} tokens, and {limit:,} fit")
+        ids, images = image_prompts.place_images(request.prompt_token_ids, list(map(self.image, sources)), vision)
+        return dataclasses.replace(request, prompt_token_ids=ids, images=images)
+
     def _tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{self.name} has no tokenizer, so it takes prompt_token_ids and not text")
@@ -258,15 +289,17 @@ class LLM:
         return tokenizer.encode(text, add_special_tokens)
 
 
-def _own_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    if checkpoint.config.get("model_type") == fairseq.MODEL_TYPE:
+def _load_tokenizer(checkpoint: Checkpoint, name: str | os.PathLike[str] | None) -> Tokenizer | None:
+    """The named one, or else the checkpoint's own."""
+    model_type = checkpoint.config["model_type"]
+    if name is None and model_type == fairseq.MODEL_TYPE:
         return fairseq_text.load_tokenizer(checkpoint.folder, checkpoint.config)
-    return Tokenizer.load(checkpoint.folder)
-
-
-def _named_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+    readers = {"llava": llava_text.load_llava, **dict.fromkeys(llava.MOE_TYPES, llava_text.load_moe_llava)}
+    read = readers.get(model_type, Tokenizer.load)
+    if name is None:
+        return read(checkpoint.folder)
     folder = Path(name).expanduser()
-    if tokenizer := Tokenizer.load(folder if folder.is_dir() else open_checkpoint(name).folder):
+    if tokenizer := read(folder if folder.is_dir() else open_checkpoint(name).folder):
         return tokenizer
     raise CheckpointError(f"{name} has no tokenizer")
 

@@ -175,6 +175,24 @@ class ExpertCapacity:
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture that has been framed for a model. Two with the same pixels are equal."""
+
+    digest: str  # the SHA-256 of the pixels
+    framing: object = field(repr=False)  # how it was made
+    name: str = field(compare=False)  # its path, if it had one
+    pixels: np.ndarray = field(compare=False, repr=False)  # uint8 [size, size, 3]
+
+
+class PlacedImage(NamedTuple):
+    """Tokens [start, end) of a prompt are placeholders for this picture's rows."""
+
+    start: int
+    end: int
+    image: Image
+
+
+@dataclass(frozen=True)
 class Request:
     prompt_token_ids: Sequence[int]
     params: SamplingParams
@@ -182,6 +200,16 @@ class Request:
     score_from: int | None = None  # also score the prompt's tokens from this index (1 or more) on
     adapter: Adapter | None = None
     capacity: ExpertCapacity | None = None
+    images: tuple[PlacedImage, ...] = ()
+
+
+def with_image_content(token_ids: Sequence[int], images: Sequence[PlacedImage]) -> list[int]:
+    """The ids with pieces of each picture's digest for its placeholders, so that random numbers differ by picture."""
+    content = list(token_ids)
+    for start, end, image in images:
+        words = np.frombuffer(bytes.fromhex(image.digest), "<u2")
+        content[start:end] = np.resize(words, end - start).tolist()
+    return content
 
 
 def prompt_hash(token_ids: Sequence[int]) -> bytes:
@@ -199,7 +227,7 @@ class DefaultSeed:
         params = request.params
         if self._seed is None or params.seed is not None or not params.uses_seed:
             return request
-        key = prompt_hash(request.prompt_token_ids)
+        key = prompt_hash(with_image_content(request.prompt_token_ids, request.images))
         index = max(self._taken[key], params.sample_index)
         self._taken[key] = index + params.n
         return replace(request, params=replace(params, seed=self._seed, sample_index=index))

@@ -85,6 +85,33 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
+class Framing:
+    """How a picture becomes a square: padded if there is a fill, resized, and cropped about its centre."""
+
+    size: int
+    short_side: int | None  # after resizing; None stretches the picture to the square
+    resample: int  # Pillow's number for the filter
+    fill: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Vision:
+    """A tower, whose blocks read a picture's patches without a mask, and a projector to the decoder's width."""
+
+    encoder: "ModelSpec"  # its max_length is the patches and the class token
+    framing: Framing
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    patch_size: int
+    class_token: bool  # with it comes a norm before the first block
+    depth: int  # the blocks that run
+    rows: int  # the last of the tower's, which enter the decoder
+    projector_depth: int
+    projector_activation: Activation
+    placeholder: int  # the token id that stands for each of those rows
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     hidden_size: int
@@ -106,6 +133,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    vision: Vision | None = None
 
     @property
     def window(self) -> int | None:

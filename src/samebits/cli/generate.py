@@ -13,6 +13,7 @@ import typer
 
 from samebits import files
 from samebits.cli.options import ModelOption, engine_options, sampling_options
+from samebits.cli.routing import TraceOption, trace_options
 from samebits.config import DEFAULT_MODEL
 from samebits.errors import RequestError, SamebitsError
 
@@ -33,10 +34,16 @@ def generate(
     model: ModelOption = DEFAULT_MODEL,
     input_file: Annotated[
         Path | None,
-        typer.Option("--input", help="JSON Lines: prompt, messages or prompt_token_ids; id; lora; any sampling field."),
+        typer.Option(
+            "--input", help="JSON Lines: prompt, messages or prompt_token_ids; id; lora; image; any sampling field."
+        ),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSON Lines here, not to standard output.")] = None,
+    trace: TraceOption = None,
     lora: Annotated[str | None, typer.Option(help="A PEFT adapter's folder, for lines that name none.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A picture, for prompts and lines that name none. May be repeated.")
+    ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text as it stands, without the chat template.")
     ] = False,
@@ -50,14 +57,17 @@ def generate(
 ) -> None:
     """Answer prompts. One prompt streams its text; several, or a file, give JSON Lines in input order."""
     from samebits import progress
+    from samebits.inputs.images import check_present
     from samebits.llm import LLM
     from samebits.request import DefaultSeed, SamplingParams
     from samebits.results import InputLine, result_lines
+    from samebits.routing.trace import open_trace
 
     if bool(prompts) == bool(input_file):
         raise RequestError("give either prompts or --input FILE")
     if input_file and output and output.is_file() and output.samefile(input_file):
         raise RequestError(f"--output would overwrite the input, {input_file}")
+    engine |= trace_options(trace, input_file, output)
     defaults = _defaults(sampling)
     SamplingParams(**defaults)
     seed = DefaultSeed(defaults.pop("seed"))
@@ -69,9 +79,10 @@ def generate(
     source = files.read_json_lines(input_file) if input_file else enumerate({"prompt": text} for text in prompts or ())
     for index, (number, fields) in enumerate(source):
         with place(number):
-            lines[number] = InputLine.parse(fields, index, defaults, lora)
+            lines[number] = InputLine.parse(fields, index, defaults, lora, image or ())
     if not lines:
         raise RequestError(f"{input_file} has no prompts")
+    check_present(path for line in lines.values() for path in line.images)
 
     with ExitStack() as stack:
         file: IO[str] = stack.enter_context(files.replacing(output)) if output else sys.stdout
@@ -80,15 +91,20 @@ def generate(
             with place(number):
                 requests.append(seed.apply(line.request(llm, raw, **({"date": date.date()} if date else {}))))
 
+        writer = stack.enter_context(open_trace(trace, llm)) if trace else None
         params = requests[0].params
         only_text = params.n == 1 and params.logprobs is None and params.prompt_logprobs is None
         if len(requests) == 1 and only_text and not input_file and not output:
-            _stream(llm.stream(requests[0]))
+            result = _stream(llm.stream(requests[0]))
+            if writer:
+                writer.add(0, result)
             return
         results, failures = llm.run(requests), []
         if output or not file.isatty():  # on a terminal, the lines themselves show the progress
             results = progress.track(results, len(requests), "Generating")
         for result, line, request in zip(results, lines.values(), requests, strict=True):
+            if writer:
+                writer.add(line.id, result)
             file.writelines(result_lines(line.id, request, result, llm))
             file.flush()
             if result.error:
@@ -107,7 +123,7 @@ def _defaults(sampling: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _stream(results: Iterator["RequestOutput"]) -> None:
+def _stream(results: Iterator["RequestOutput"]) -> "RequestOutput":
     shown = 0
     for result in results:
         text = result.outputs[0].text
@@ -119,3 +135,4 @@ def _stream(results: Iterator["RequestOutput"]) -> None:
         raise SamebitsError(result.error)
     if result.outputs[0].finish_reason == "length":
         print(f"(stopped after {len(result.outputs[0].token_ids)} tokens; see --max-tokens)", file=sys.stderr)
+    return result

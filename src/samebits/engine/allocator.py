@@ -98,9 +98,13 @@ class Allocator:
     def _key(self, sequence: Sequence, block: int) -> bytes:
         chain = sequence.chain
         if not chain:
-            chain.append(hashlib.sha256(bytes([sequence.long]) + sequence.salt).digest())
+            chain.append(hashlib.sha256(bytes([sequence.long]) + sequence.salt + self._pictures(sequence, 0)).digest())
         while len(chain) <= block:
-            chain.append(
-                hashlib.sha256(chain[-1] + self._tokens(sequence, len(chain) - 1, len(sequence.tokens))).digest()
-            )
+            before = chain[-1] + self._tokens(sequence, len(chain) - 1, len(sequence.tokens))
+            chain.append(hashlib.sha256(before + self._pictures(sequence, len(chain))).digest())
         return chain[block]
+
+    def _pictures(self, sequence: Sequence, block: int) -> bytes:
+        """What the block's placeholders stand for. It is part of the block's own key, since tokens cannot say it."""
+        placed = sequence.images_in(block * self.block, (block + 1) * self.block)
+        return "".join(f"picture {image.digest} at {start}" for start, _, image in placed).encode()

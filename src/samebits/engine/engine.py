@@ -11,14 +11,15 @@ from samebits.engine.scheduler import Scheduler
 from samebits.engine.sequence import Sequence
 from samebits.engine.sizing import size_engine
 from samebits.models.decoder import Decoder
+from samebits.models.tower import Tower
 
 
 class Engine:
     """Not safe for two threads at once."""
 
-    def __init__(self, decoder: Decoder, config: EngineConfig) -> None:
+    def __init__(self, decoder: Decoder, config: EngineConfig, tower: Tower | None = None) -> None:
         self.spec, self.sizing = decoder.spec, size_engine(decoder.spec, decoder.ops, config)
-        self._runner = Runner(decoder, self.sizing.step, self.sizing.pages, self.sizing.max_length)
+        self._runner = Runner(decoder, self.sizing.step, self.sizing.pages, self.sizing.max_length, tower)
         self.pool = PagePool(self.sizing.pages, self.sizing.spare_pages, self._runner.copy_page)
         allocator = Allocator(self.pool, self.spec.window, config.enable_prefix_caching)
         self.scheduler = Scheduler(allocator, self.sizing.step, self.spec.switch)

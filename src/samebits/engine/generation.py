@@ -14,7 +14,15 @@ from samebits.errors import RequestError
 from samebits.inputs.detokenizer import Detokenizer
 from samebits.inputs.text import Tokenizer
 from samebits.numerics import BLOCK
-from samebits.request import CompletionOutput, ExpertCapacity, Logprob, Request, RequestOutput, digest
+from samebits.request import (
+    CompletionOutput,
+    ExpertCapacity,
+    Logprob,
+    Request,
+    RequestOutput,
+    digest,
+    with_image_content,
+)
 from samebits.spec import Router
 
 _LONGEST_BLOCK = 16384
@@ -99,10 +107,11 @@ class Sample(Sequence):
             wants_routes=wants_routes,
             routing_seed=params.seed if params.second_expert == "sample" else None,
             capacity=request.capacity,
+            images=request.images,
         )
         self._context, self._params, self._index, self._prompt_length = context, params, index, len(prompt)
         self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else context.end_ids)}
-        self._sampler = Sampler(params, prompt, index, self._stop_ids)
+        self._sampler = Sampler(params, with_image_content(prompt, request.images), index, self._stop_ids)
         self.detokenizer = None
         if context.tokenizer and generates:
             self.detokenizer = Detokenizer(
@@ -133,6 +142,8 @@ class Sample(Sequence):
             self._append(prediction)
             return
         if self.next_row >= self._score_from:
+            if self.images_in(self.next_row, self.next_row + 1):  # a picture's rows are given, not predicted
+                prediction = prediction._replace(logprob=0.0, rank=1, logits=None)
             self.prompt_logprobs.append(prediction.logprob)
             self.prompt_ranks.append(prediction.rank)
             if self._params.prompt_logprobs is not None:

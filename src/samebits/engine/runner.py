@@ -9,14 +9,15 @@ from samebits import numerics
 from samebits.engine.routes import RouteCache
 from samebits.engine.scheduler import StepLimits, Work
 from samebits.engine.sequence import Draw, Prediction, Sequence, to_logprobs
-from samebits.models.batch import Batch
+from samebits.models.batch import Batch, ImageRows
 from samebits.models.decoder import Decoder
 from samebits.models.gating import Gating, noise_keys
 from samebits.models.lora import AdapterStack, RowAdapters
 from samebits.models.positions import PositionEncoder
+from samebits.models.tower import Tower
 from samebits.numerics import BLOCK
 from samebits.ops.interface import DRAW, EDIT, VERDICT, Buffer, Chunk, Kind, Program
-from samebits.request import Adapter
+from samebits.request import Adapter, with_image_content
 
 _FEWEST_EDITS = 4096
 
@@ -32,6 +33,7 @@ class _Shape:
     routes: bool
     gated: bool  # the host has a say in routing
     whole: bool  # one block under a capacity
+    images: bool
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class _Step:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, limits: StepLimits, pages: int, max_length: int) -> None:
+    def __init__(self, decoder: Decoder, limits: StepLimits, pages: int, max_length: int, tower: Tower | None) -> None:
+        self._tower = tower
         self._decoder, self._ops, self._spec, self._limits = decoder, decoder.ops, decoder.spec, limits
         self._cache = self._ops.kv_cache(pages, len(self._spec.layers), self._spec.kv_heads, self._spec.head_size)
         self._table_size = limits.sequences * -(-max_length // BLOCK)
@@ -96,7 +99,10 @@ class Runner:
             encoded = np.concatenate([encoded, self._positions.of_pads(capacity.pads)])
             lengths = [len(tokens)]
 
-        step = self._step(batch, len(tokens), len(wanted), edits)
+        images = self._image_rows(self._tower, batch, chunks, len(tokens)) if self._tower else []
+        step = self._step(batch, len(tokens), len(wanted), edits, bool(images))
+        for buffer, values in zip(step.batch.images or (), images, strict=True):
+            self._ops.write(buffer, values)
         self._ops.write(step.batch.positions, encoded)
         self._write_columns((step.batch.tokens, tokens), (step.batch.slots, slots))
         self._ops.write_plan(step.batch.plan, chunks, self._window)
@@ -116,6 +122,21 @@ class Runner:
             return self._finish_block(step, batch[0].sequence, wanted, targets)
         return self._predictions(step, len(wanted), logit_rows)
 
+    def _image_rows(self, tower: Tower, batch: list[Work], chunks: list[Chunk], rows: int) -> list[np.ndarray]:
+        """The contents of ImageRows, or nothing if every row is text."""
+        arrays: list[np.ndarray] = []
+        for (sequence, start, end), chunk in zip(batch, chunks, strict=False):
+            for placed in sequence.images_in(start, end):
+                arrays = arrays or [
+                    np.ones((rows, 1), np.float32),
+                    np.zeros((rows, self._spec.hidden_size), np.float32),
+                ]
+                first, last = max(start, placed.start), min(end, placed.end)
+                place = slice(chunk.row + first - start, chunk.row + last - start)
+                arrays[0][place] = 0
+                arrays[1][place] = tower.rows(placed.image)[first - placed.start : last - placed.start]
+        return arrays
+
     def _finish_block(
         self, step: _Step, sequence: Sequence, wanted: list[int], targets: list[int]
     ) -> list[Prediction | None]:
@@ -133,7 +154,7 @@ class Runner:
         for buffer, values in columns:
             self._ops.write(buffer, np.array(values, np.int32)[:, None])
 
-    def _step(self, batch: list[Work], tokens: int, predictions: int, edits: int) -> _Step:
+    def _step(self, batch: list[Work], tokens: int, predictions: int, edits: int, images: bool) -> _Step:
         whole = batch[0].sequence.capacity is not None
         tokens = (
             max(BLOCK, 1 << (tokens - 1).bit_length()) if whole else self._ops.capacity(tokens, self._limits.tokens)
@@ -144,7 +165,7 @@ class Runner:
         adapters = self._stack([work.sequence.adapter for work in batch if work.sequence.adapter])
         routes = any(work.sequence.routes is not None for work in batch)
         gated = whole or any(work.sequence.routing_seed is not None for work in batch)
-        shape = _Shape(tokens, predictions, edits, adapters, routes, gated, whole)
+        shape = _Shape(tokens, predictions, edits, adapters, routes, gated, whole, images)
         if shape not in self._steps:
             self._steps[shape] = self._record(shape)
         return self._steps[shape]
@@ -174,6 +195,9 @@ class Runner:
                 wanted_adapters=RowAdapters(shape.adapters, banks[1]) if shape.adapters else None,
                 routes=[] if shape.routes else None,
                 gating=Gating() if shape.gated else None,
+                images=ImageRows(*(ops.input(rows, n, Kind.FLOAT) for n in (1, spec.hidden_size)))
+                if shape.images
+                else None,
             )
             targets, draws = ops.input(wanted, 1, Kind.INT), ops.input(wanted, DRAW.itemsize // 4, Kind.INT)
             edits = ops.input(ops.rows(shape.edits), EDIT.itemsize // 4, Kind.INT)
@@ -231,7 +255,8 @@ def _prepare(gating: Gating, batch: list[Work], tokens: list[int]) -> None:
     for sequence, start, end in batch:
         rows = slice(row, row := row + end - start + len(pads))
         if sequence.routing_seed is not None:
-            keys[rows], sampled[rows] = noise_keys(sequence.routing_seed, sequence.tokens[:end] + pads)[start:], True
+            content = with_image_content(sequence.tokens, sequence.images)[:end]
+            keys[rows], sampled[rows] = noise_keys(sequence.routing_seed, content + pads)[start:], True
     gating.sampled_rows, gating.keys = np.flatnonzero(sampled), keys[sampled]
     gating.rows, gating.counted_rows = row, row - len(pads)
     gating.slots, gating.routes, gating.dropped = capacity.slots if capacity else None, 0, 0

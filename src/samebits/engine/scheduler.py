@@ -166,10 +166,12 @@ class Scheduler:
     def _will_share(self, sequence: Sequence, work: Work) -> bool:
         """Whether a sequence in this step is about to compute tokens that this one could then reuse."""
         other, start, end = work.sequence, sequence.computed, sequence.computed + _WORTH_WAITING
+        block_end = start - start % self.allocator.block + self.allocator.block
         return (
             self.allocator.reuses_prefixes
             and work.start <= start < end <= min(sequence.next_row, other.rows)
             and sequence.tokens[start:end] == other.tokens[start:end]
             and (sequence.salt, sequence.long) == (other.salt, other.long)
             and sequence.tokens[:start] == other.tokens[:start]
+            and sequence.images_in(0, block_end) == other.images_in(0, block_end)
         )

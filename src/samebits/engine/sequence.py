@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.numerics import BLOCK
-from samebits.request import Adapter, ExpertCapacity
+from samebits.request import Adapter, ExpertCapacity, PlacedImage
 
 
 class Prediction(NamedTuple):
@@ -58,16 +58,17 @@ class Sequence:
         wants_routes: bool = False,
         routing_seed: int | None = None,
         capacity: ExpertCapacity | None = None,
+        images: tuple[PlacedImage, ...] = (),
     ) -> None:
         self.tokens = list(tokens)
         self.next_row = first_row
         self.generates = generates  # whether the last token's row is wanted
-        self.adapter = adapter
+        self.adapter, self.images = adapter, images
         self.routes: list[np.ndarray] | None = [] if wants_routes else None  # [MoE layers, top_k] for each row so far
         self.routing_seed = routing_seed  # if its second experts are sampled
         self.capacity = capacity  # with one, it runs whole in a step of its own, and shares no pages
         self.asked_routes = self.dropped_routes = 0  # under that capacity
-        # All but the tokens that the contents of its pages depend on.
+        # All but the tokens and pictures that the contents of its pages depend on.
         self.salt = salt + b"routes" * wants_routes + (adapter.digest.encode() if adapter else b"")
         self.salt += b"" if routing_seed is None else b"seed %d" % routing_seed
         self.finished = False
@@ -84,6 +85,10 @@ class Sequence:
     def rows(self) -> int:
         """How many rows are needed, as far as its tokens are known."""
         return len(self.tokens) - (not self.generates)
+
+    def images_in(self, start: int, end: int) -> list[PlacedImage]:
+        """The pictures that have a row among these."""
+        return [placed for placed in self.images if placed.start < end and start < placed.end]
 
     def slots(self, start: int, end: int) -> list[int]:
         """Where in the cache these positions are."""

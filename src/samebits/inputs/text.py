@@ -74,9 +74,10 @@ class Tokenizer:
         if not (chat_template or self.has_chat_template):
             raise RequestError("this model has no chat template, so it takes a prompt and not messages")
         try:
+            template = self.inner.get_chat_template(chat_template)
             return self.inner.apply_chat_template(
-                list(messages),
-                chat_template=_FIXED_CLOCK + self.inner.get_chat_template(chat_template),
+                list(self._as_template_reads(messages, template)),
+                chat_template=_FIXED_CLOCK + template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -85,6 +86,9 @@ class Tokenizer:
             )
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused the messages: {first_line(error)}") from None
+
+    def _as_template_reads(self, messages: Messages, template: str) -> Messages:
+        return messages
 
 
 def _date_codes(date: datetime.date) -> dict[str, str]:

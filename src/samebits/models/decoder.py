@@ -55,6 +55,8 @@ class Decoder:
         hidden = ops.embed(batch.tokens, self._embedding.matrix, spec.embedding_scale, positions)
         if batch.adapters:
             hidden = batch.adapters.embedded(batch.tokens, spec.vocab_size, spec.embedding_scale, hidden)
+        if batch.images:
+            hidden = ops.combine(hidden, None, batch.images.is_text, 1.0, batch.images.features)
         for block in self._blocks:
             hidden = block(hidden, batch, cache, wanted_only=block is self._blocks[-1] and not batch.routes_every_row)
         return hidden

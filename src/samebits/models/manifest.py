@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from samebits.spec import Layer, Learned, ModelSpec
+from samebits.spec import Layer, Learned, ModelSpec, Vision
+
+TOWER = "tower_"  # leads the roles of a vision tower and its projector
 
 
 class Key(NamedTuple):
@@ -36,11 +38,22 @@ def manifest(spec: ModelSpec) -> dict[Key, tuple[int, ...]]:
         add(_layer_shapes(spec, layer), index)
         for expert in range(layer.router.experts if layer.router else 0):
             add(_feed_forward_shapes(spec, "expert_", layer.inner_size), index, expert)
-    return shapes
+    return shapes | (_tower_manifest(spec.vision, spec.hidden_size) if spec.vision else {})
 
 
 def parameter_count(spec: ModelSpec) -> int:
     return sum(map(math.prod, manifest(spec).values()))
+
+
+def _tower_manifest(vision: Vision, outputs: int) -> dict[Key, tuple[int, ...]]:
+    spec, width = vision.encoder, vision.encoder.hidden_size
+    roles: Shapes = {"patches": (width, 3, vision.patch_size, vision.patch_size)}
+    roles |= {"class": (width,), "first_norm": (width,)} if vision.class_token else {}
+    roles |= {f"projector{n}": (outputs, outputs if n else width) for n in range(vision.projector_depth)}
+    shapes = {key: shape for key, shape in manifest(spec).items() if key.layer is not None or key.role == "positions"}
+    shapes |= {Key(role): shape for role, shape in roles.items()}
+    shapes |= {Key(role, part="bias"): shape[:1] for role, shape in roles.items() if role in spec.biases}
+    return {key._replace(role=TOWER + key.role): shape for key, shape in shapes.items()}
 
 
 def _layer_shapes(spec: ModelSpec, layer: Layer) -> Shapes:
