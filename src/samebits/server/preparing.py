@@ -1,0 +1,121 @@
+"""From a request's body to the engine's jobs."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+from samebits.errors import RequestError
+from samebits.request import BeamSearchParams, Request, SamplingParams
+from samebits.server.bodies import Asked, ChatBody, CompletionBody, GenerationBody, TokenizeBody
+from samebits.server.conversations import plain_messages, template_options
+from samebits.server.failures import ApiError
+from samebits.server.served import Served
+from samebits.server.settings import MAX_BEAMS, MAX_STOP_CHARACTERS, Limits
+from samebits.server.worker import ServerJob
+
+
+
+_SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & GenerationBody.names
+_NOT_WITH_BEAMS = (
+    "top_p", "min_p", "sample_index", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
+    "stop", "skip_special_tokens", "prompt_logprobs", "return_routed_experts",
+)  # fmt: skip
+
+
+def count_choices(body: Asked, limits: Limits) -> int:
+    """Also checks the limits that take no work to check."""
+    prompts = body.prompts
+    limits.check("max_prompts", "the number of prompts", len(prompts))
+    limits.check("max_n", "n", body.n)
+    limits.check("max_queue", "n times the number of prompts", body.n * len(prompts))
+    limits.check("max_logprobs", "top_logprobs" if isinstance(body, ChatBody) else "logprobs", body.alternatives or 0)
+    limits.check("max_logprobs", "prompt_logprobs", body.prompt_logprobs or 0)
+    limits.check("max_prompt_size", "the length of the prompts", sum(map(len, prompts)))
+    if sum(map(len, body.stop)) > MAX_STOP_CHARACTERS:
+        raise RequestError(f"stop may have {MAX_STOP_CHARACTERS:,} characters in all")
+    return body.n * len(prompts)
+
+
+def prepare(body: Asked, served: Served, limits: Limits) -> list[ServerJob]:
+    """A job for each prompt. This tokenizes, so it belongs neither on the event loop nor on the engine's thread."""
+    params, llm, prompts = _sampling_params(body), served.llm, body.prompts
+    beams = _beam_params(body, params) if body.use_beam_search else None
+    requests = []
+    for index, prompt in enumerate(prompts):
+        try:
+            requests.append(_request(prompt, body, params, served, limits))
+        except RequestError as error:
+            raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+    size = sum(len(request.prompt_token_ids) for request in requests) * body.n * (1 + (params.prompt_logprobs or 0))
+    limits.check("max_prompt_size", "the prompts' tokens times n times (1 + the alternatives for each)", size)
+    if beams:
+        return [llm.beam_job(request, beams) for request in requests]
+    generations = [llm.generation(request) for request in requests]
+    if body.cache_salt:
+        salt = hashlib.sha256(body.cache_salt.encode(errors="surrogatepass")).digest()
+        for sample in (sample for generation in generations for sample in generation.samples):
+            sample.salt += b"client" + salt
+    return list(generations)
+
+
+def tokenize(body: TokenizeBody, served: Served, limits: Limits) -> list[int]:
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("give either prompt or messages")
+    text = _render(body, served) if body.prompt is None else body.prompt
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    return _encode(text, special, served, limits)
+
+
+def _render(body: ChatBody | TokenizeBody, served: Served) -> str:
+    tokenizer = served.tokenizer
+    return tokenizer.render_chat(plain_messages(body.messages or []), **template_options(body, tokenizer))
+
+
+def _encode(text: str, add_special_tokens: bool, served: Served, limits: Limits) -> list[int]:
+    limits.check("max_prompt_size", "the length of the text", len(text))
+    return served.tokenizer.encode(text, add_special_tokens)
+
+
+def _request(prompt: Any, body: Asked, params: SamplingParams, served: Served, limits: Limits) -> Request:
+    if isinstance(body, ChatBody):
+        prompt = _render(body, served)
+    text = prompt if isinstance(prompt, str) else None
+    ids = _encode(text, body.add_special_tokens, served, limits) if text else list(prompt)
+    if body.truncate_prompt_tokens and len(ids) > body.truncate_prompt_tokens:
+        text, ids = None, ids[-body.truncate_prompt_tokens :]
+    return served.llm.request({"prompt": text, "prompt_token_ids": ids}, params, served.adapter(body.model))
+
+
+def _sampling_params(body: Asked) -> SamplingParams:
+    if body.best_of not in (None, body.n):
+        raise ApiError(400, "best_of is not implemented, except equal to n", "best_of", "unsupported_parameter")
+    if isinstance(body, ChatBody) and body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true")
+    if not body.use_beam_search and (body.length_penalty != 1 or body.early_stopping):
+        raise RequestError(f"{'early_stopping' if body.early_stopping else 'length_penalty'} needs use_beam_search")
+    fields = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
+    if isinstance(body, CompletionBody) and body.echo and body.logprobs is not None:
+        fields["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+    fields["logit_bias"] = body.logit_bias or None
+    return SamplingParams(**fields, max_tokens=body.new_tokens, logprobs=body.alternatives)
+
+
+def _beam_params(body: Asked, params: SamplingParams) -> BeamSearchParams:
+    default = SamplingParams()
+    asked = {name: getattr(params, name) != getattr(default, name) for name in _NOT_WITH_BEAMS}
+    asked |= {"top_k": body.top_k > 0, "cache_salt": bool(body.cache_salt), "logprobs": bool(body.alternatives)}
+    for name in (name for name, is_asked in asked.items() if is_asked):
+        raise ApiError(400, f"{name} at this value is not implemented for beam search", name, "unsupported_parameter")
+    if body.n > MAX_BEAMS:
+        raise RequestError(f"n is {body.n:,}, and the limit for beam search is {MAX_BEAMS}")
+    return BeamSearchParams(
+        beam_width=body.n,
+        max_tokens=2**31 - 1 if params.max_tokens is None else params.max_tokens,
+        ignore_eos=params.ignore_eos,
+        temperature=body.temperature if "temperature" in body.model_fields_set else 0,
+        length_penalty=body.length_penalty,
+        include_stop_str_in_output=params.include_stop_str_in_output,
+        early_stopping=body.early_stopping,
+        min_tokens=params.min_tokens,
+        stop_token_ids=params.stop_token_ids,
+    )
