@@ -11,7 +11,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
-import samebits
 from samebits.errors import SamebitsError
 from samebits.server import preparing, shapes
 from samebits.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -45,7 +44,7 @@ def create_app(served: Served, settings: Settings) -> FastAPI:
 
     app = FastAPI(
         title="samebits",
-        version=samebits.__version__,
+        version="1",
         lifespan=lifespan,
         responses=_ERRORS,
         docs_url=None,  # those pages load scripts from other sites

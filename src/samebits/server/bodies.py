@@ -111,6 +111,7 @@ class GenerationBody(ModelBody):
     skip_special_tokens: bool = _DEFAULT.skip_special_tokens
     prompt_logprobs: Count | None = None
     return_routed_experts: bool = _DEFAULT.return_routed_experts
+    second_expert: str = _DEFAULT.second_expert
 
 
 class CompletionBody(GenerationBody):

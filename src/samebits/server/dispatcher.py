@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 from samebits.engine.engine import Engine
 from samebits.server.failures import ApiError
@@ -61,7 +60,10 @@ class Dispatcher:
     def start(self) -> None:
         post = asyncio.get_running_loop().call_soon_threadsafe
         self._worker = Worker(
-            self._engine, self._settings.prefill_tokens, partial(post, self._deliver), partial(post, self._mourn)
+            self._engine,
+            self._settings.prefill_tokens,
+            lambda report: post(self._deliver, report),
+            lambda: post(self._mourn),
         )
 
     def close(self) -> None:

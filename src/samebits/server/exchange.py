@@ -21,7 +21,11 @@ from samebits.server.worker import Mark
 
 logger = logging.getLogger(__name__)
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 _INLINE_TOKENS = 256  # a larger piece of a stream is written on another thread, so that other streams go on
 
 
@@ -43,7 +47,10 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._served.adapter(self._asked.model)
         with self._dispatcher.place_for(count_choices(self._asked, self._settings.limits)):
-            answering, leaving = asyncio.create_task(self._answer(scope, receive, send)), asyncio.ensure_future(receive())
+            answering, leaving = (
+                asyncio.create_task(self._answer(scope, receive, send)),
+                asyncio.ensure_future(receive()),
+            )
             leaving.add_done_callback(lambda _: answering.cancel())  # the body has been read: only a disconnect is left
             try:
                 await answering

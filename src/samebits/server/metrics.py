@@ -27,7 +27,7 @@ class Metrics:
         self._engine, self._model_name = engine, model_name
         self._at_start = replace(engine.statistics)
         self.registry = CollectorRegistry()
-        self.registry.register(self)  # type: ignore[arg-type]
+        self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
         scheduler, pool = engine.scheduler, engine.pool

@@ -13,12 +13,10 @@ from samebits.server.served import Served
 from samebits.server.settings import MAX_BEAMS, MAX_STOP_CHARACTERS, Limits
 from samebits.server.worker import ServerJob
 
-
-
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & GenerationBody.names
 _NOT_WITH_BEAMS = (
     "top_p", "min_p", "sample_index", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
-    "stop", "skip_special_tokens", "prompt_logprobs", "return_routed_experts",
+    "stop", "skip_special_tokens", "prompt_logprobs", "return_routed_experts", "second_expert",
 )  # fmt: skip
 
 

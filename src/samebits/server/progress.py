@@ -20,7 +20,8 @@ class Token(NamedTuple):
     alternatives: Mapping[int, Logprob]
 
 
-class Delta(NamedTuple):
+@dataclass
+class Delta:
     """A piece of one choice."""
 
     job: ServerJob
@@ -59,7 +60,7 @@ class Cursor:
 
     def _read_sample(self, sample: Sample, mark: Mark, context: Context) -> Iterator[Delta]:
         end = sample.output() if mark.finished else None
-        _raise_if(end and end.error, context)
+        _raise_if(end.error if end else None, context)
         text, start, count = end.text if end else mark.text, self._tokens_read, mark.tokens
         offsets = sample.detokenizer.offsets if sample.detokenizer else []
         if offsets and not end:  # a token waits while a stop string could still cut the text before its start
@@ -90,7 +91,9 @@ class Cursor:
                 detokenizer.whole(end.token_ids)
                 offsets = detokenizer.offsets
             scored = enumerate(zip(end.token_ids, end.token_logprobs.tolist(), strict=True))
-            tokens = [Token(token, logprob, _offset(offsets, place, end.text), {}) for place, (token, logprob) in scored]
+            tokens = [
+                Token(token, logprob, _offset(offsets, place, end.text), {}) for place, (token, logprob) in scored
+            ]
             yield Delta(search, self.index + end.index, True, end.text, tokens, end)
 
 

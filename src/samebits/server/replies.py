@@ -111,12 +111,12 @@ class CompletionWriter(Writer):
 
     def _choice(self, delta: Delta) -> shapes.CompletionChoice:
         echo = self._echoes[delta.job]
-        return {
+        choice: shapes.CompletionChoice = {
             **self._choice_fields(delta),
             "text": echo + delta.text if delta.is_first else delta.text,
             "logprobs": None if self._body.alternatives is None else self._logprobs(delta, echo),
-            **(self._prompt_fields(delta.job) if delta.is_first else {}),
         }
+        return {**choice, **self._prompt_fields(delta.job)} if delta.is_first else choice
 
     def _prompt_text(self, job: ServerJob) -> str:
         tokenizer = self._served.llm.tokenizer

@@ -38,7 +38,7 @@ class Settings:
     allow_no_key: bool = False  # serve other machines although there is no key
     log_prompts: bool = False
     prefill_tokens: int | None = None  # prompt tokens in a step while a stream is open; None leaves it to the device
-    limits: Limits = Limits()
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         check_integer("--port", self.port, 0, 65535)

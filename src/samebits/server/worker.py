@@ -39,7 +39,7 @@ class Worker:
     """`report` is called after each step, and `died` at most once, both on the worker's thread."""
 
     def __init__(
-        self, engine: Engine, prefill_tokens: int | None, report: Callable[[Report], None], died: Callable[[], None]
+        self, engine: Engine, prefill_tokens: int | None, report: Callable[[Report], object], died: Callable[[], object]
     ) -> None:
         self._engine, self._report, self._died = engine, report, died
         self._prefill_tokens = prefill_tokens or max(1, engine.sizing.step.tokens // _PREFILL_SHARE)
@@ -85,7 +85,9 @@ class Worker:
         marks: list[tuple[Source, Mark]] = []
         for sample in self._engine.step():
             if isinstance(sample, Sample):
-                marks.append((sample, Mark(len(sample.logprobs), sample.text if sample in streamed else "", sample.finished)))
+                marks.append(
+                    (sample, Mark(len(sample.logprobs), sample.text if sample in streamed else "", sample.finished))
+                )
                 if sample.finished:
                     streamed.discard(sample)
         for search in [search for search in self._searches if search.finished]:
