@@ -1,6 +1,5 @@
 """`samebits serve` as a process, with the clients that people use."""
 
-import json
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -39,12 +38,13 @@ def test_the_openai_client(server, adapter):
     params, digests = {"seed": 7, "max_tokens": 20}, set()
     for model, lora in (("tiny", None), ("tuned", adapter)):
         expected = offline().chat(HELLO, SamplingParams(**params), lora_request=lora, use_tqdm=False)[0].outputs[0]
-        (choice,) = client.chat.completions.create(model=model, messages=HELLO, logprobs=True, **params).choices
+        request = {"model": model, "messages": HELLO, "logprobs": True, "n": 2, **params}
+        choice, _ = choices = client.chat.completions.create(**request).choices
         assert (choice.message.content, choice.digest) == (expected.text, expected.digest)
-        with client.chat.completions.stream(model=model, messages=HELLO, logprobs=True, **params) as stream:
-            (streamed,) = stream.get_final_completion().choices
-        assert (streamed.message.content, streamed.digest) == (expected.text, expected.digest)
-        assert streamed.logprobs.model_dump() == choice.logprobs.model_dump()
+        with client.chat.completions.stream(**request) as stream:
+            streamed = stream.until_done().current_completion_snapshot.choices
+        for one, other in zip(choices, streamed, strict=True):
+            assert (one.message.content, one.logprobs.content) == (other.message.content, other.logprobs.content)
         digests.add(choice.digest)
     assert len(digests) == 2
     assert client.chat.completions.create(model="tiny", messages=[*HELLO, choice.message, *HELLO], **params).choices
@@ -132,6 +132,6 @@ def test_sigterm_finishes_running_requests(tmp_path):
     ):
         until(lambda: server.metric("vllm:num_requests_running"))
         server.child.send_signal(signal.SIGTERM)
-        assert json.loads(reply.result().text)["usage"]["completion_tokens"] == 1000
+        assert reply.result().json()["usage"]["completion_tokens"] == 1000
         assert server.child.wait(30) == 0
     assert "private" not in server.log.read_text() and "Traceback" not in server.log.read_text()

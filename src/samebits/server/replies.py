@@ -5,6 +5,7 @@ import io
 import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -147,6 +148,15 @@ class CompletionWriter(Writer):
 
 class ChatWriter(Writer):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def chunks(self, deltas: Iterable[Delta]) -> str:
+        """A choice opens with a chunk that has no tokens: OpenAI's client would count their logprobs twice."""
+        pieces = []
+        for delta in deltas:
+            if delta.is_first:
+                pieces.append(replace(delta, text="", tokens=[], end=None))
+            pieces.append(replace(delta, is_first=False) if delta.is_first else delta)
+        return super().chunks(pieces)
 
     def _choice(self, delta: Delta) -> shapes.ChatChoice:
         message = shapes.AssistantMessage(content=delta.text)
