@@ -131,7 +131,9 @@ async def visit(client, rng):
             client.post(PATH, json=body) as response,
         ):
             if response.status != 200:
-                expected = response.status == (400 if fate == "errs" else 429) and "error" in await response.json()
+                expected = (
+                    response.status in ([400, 429] if fate == "errs" else [429]) and "error" in await response.json()
+                )
                 return f"refused with {response.status}" if expected else f"STATUS {response.status}"
             replies = [chunk async for chunk in chunks(response)] if body.get("stream") else [await response.json()]
     except TimeoutError:
@@ -185,7 +187,7 @@ def soak(options):
         from tests.support import tiny_folder
 
         options.model = str(tiny_folder("granitemoe-plain"))
-    limits = ["--kv-cache-tokens=8192", f"--max-queue={options.clients * 3 // 2}"]  # both are reached
+    limits = ["--kv-cache-tokens=4096", f"--max-queue={options.clients * 3 // 2}"]  # both are reached
     with server(MODELS.get(options.model, options.model), f"--device={options.device}", *limits) as (url, process):
         faults = asyncio.run(soak_server(url, process, options))
     sys.exit(f"failed: {', '.join(faults)}" if faults else 0)

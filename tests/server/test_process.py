@@ -31,6 +31,7 @@ def server(tmp_path_factory, adapter):
         assert "Traceback" not in client.log.read_text()
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # of its completions call
 def test_the_openai_client(server, adapter):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key, max_retries=0)
     assert [model.id for model in client.models.list()] == ["tiny", "tuned"]
