@@ -10,13 +10,15 @@ import typer
 
 from samebits import files
 from samebits.cli.options import ModelOption, engine_options
+from samebits.cli.routing import TraceOption, trace_options
 from samebits.config import DEFAULT_MODEL
 from samebits.errors import RequestError, check_integer
 
 if TYPE_CHECKING:
     from samebits.evaluation.documents import Document
-    from samebits.evaluation.perplexity import Perplexity
+    from samebits.evaluation.perplexity import Perplexity, Window
     from samebits.inputs.text import Tokenizer
+    from samebits.request import RequestOutput
 
 _FIGURES = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "logprob", "tokens", "words", "bytes")
 _SETTINGS = ("window", "stride", "start_token")
@@ -46,6 +48,7 @@ def perplexity(
     per_token: Annotated[
         Path | None, typer.Option(help="Write each document's tokens and logprobs here, as JSON Lines.")
     ] = None,
+    trace: TraceOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every digit.")] = False,
     *,
     engine: dict[str, Any],
@@ -54,12 +57,14 @@ def perplexity(
     from samebits.evaluation.documents import read_documents
     from samebits.evaluation.perplexity import perplexity as measure
     from samebits.llm import LLM
+    from samebits.routing.trace import open_trace
 
     for name, value in (("--window", window), ("--stride", stride)):
         if value is not None:
             check_integer(name, value, 1)
     if per_token and per_token.is_file() and per_token.samefile(file):
         raise RequestError(f"--per-token would overwrite the input, {file}")
+    engine |= trace_options(trace, file, per_token)
     documents = read_documents(file, json_lines, field)
     texts = [document.text for document in documents]
     if not any(texts):
@@ -68,7 +73,15 @@ def perplexity(
     with ExitStack() as stack:
         details = stack.enter_context(files.replacing(per_token)) if per_token else None
         llm = LLM(model, **engine)
-        result = measure(llm, texts, window=window, stride=stride, start_token=start_token, use_tqdm=True)
+        writer = stack.enter_context(open_trace(trace, llm)) if trace else None
+
+        def save_routes(index: int, part: "Window", output: "RequestOutput") -> None:
+            if writer:
+                writer.add(documents[index].id, output, start=part.start, skip=part.end - 1 - part.targets - part.start)
+
+        result = measure(
+            llm, texts, window=window, stride=stride, start_token=start_token, use_tqdm=True, on_window=save_routes
+        )
         if details and llm.tokenizer:
             _write_tokens(details, documents, result, llm.tokenizer)
     if as_json:

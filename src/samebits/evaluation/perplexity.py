@@ -1,7 +1,7 @@
 """The perplexity of documents, each scored alone through a sliding window."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from samebits.errors import RequestError, check_integer
 from samebits.evaluation.scoring import LN2, exact_sum, perplexity_of, scores_of, scoring_request
 from samebits.inputs.text import Tokenizer
 from samebits.llm import LLM
+from samebits.request import RequestOutput
 
 DEFAULT_WINDOW = 2048
 
@@ -74,6 +75,7 @@ def perplexity(
     stride: int | None = None,
     start_token: bool = True,
     use_tqdm: bool = False,
+    on_window: Callable[[int, Window, RequestOutput], None] | None = None,  # gets the text's index first
 ) -> Perplexity:
     """With `start_token`, each text follows the model's start token. Without, its own first token is not scored."""
     texts = [texts] if isinstance(texts, str) else texts
@@ -97,8 +99,11 @@ def perplexity(
     )
     if use_tqdm:
         results = progress.track(results, sum(map(len, plans)), "Scoring windows")
-    numbers = (number for number, plan in enumerate(plans, 1) for _ in plan)
-    scores = [scores_of(result, f"document {number}") for result, number in zip(results, numbers, strict=True)]
+    places, scores = ((index, part) for index, plan in enumerate(plans) for part in plan), []
+    for result, (index, part) in zip(results, places, strict=True):
+        scores.append(scores_of(result, f"document {index + 1}"))
+        if on_window:
+            on_window(index, part, result)
 
     parts, nothing = iter(scores), np.zeros(0, np.float32)
     return Perplexity(
