@@ -1,5 +1,7 @@
 """On tensor cores, tiles and instructions change with the batch. These run at widths where they really do."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -46,3 +48,23 @@ def test_a_wide_moe_at_batch_sizes_from_1_to_256(dtype, head_size):
     output = llm.generate(prompts[0], params[0], use_tqdm=False)[0].outputs[0]
     scores = llm.score(as_prompts(prompts[0]["prompt_token_ids"] + output.token_ids))[0]
     assert_same_bits(scores[-12:], output.token_logprobs)
+
+
+def test_dead_graphs_do_not_spoil_the_capture_of_another():
+    ops, thresholds, previous = backend(BFLOAT16), gc.get_threshold(), []
+    matrix = ops.matrices([[Tensor.of(np.ones((16, 16), BFLOAT16))]])
+    try:
+        for threshold in range(1, 60):  # one of these collects the last program during this one's capture
+            with ops.record() as program:
+                y = ops.linear(filled(ops, np.ones((2, 16), np.float32)), matrix)
+            program.run()
+            gc.collect(0)
+            previous = [previous]
+            previous.append(previous)  # a cycle, which only the collector frees
+            previous = [program]
+            gc.set_threshold(threshold)
+            program.run()
+            gc.set_threshold(*thresholds)
+            assert (ops.read(y, slice(2)) == 16).all()
+    finally:
+        gc.set_threshold(*thresholds)

@@ -26,8 +26,6 @@ from samebits.tensors import FLOAT16, Tensor
 
 _PARTIALS = 2048
 _COPY_CHUNK = 1024
-_MAPPED_FROM = 64  # rows of a tile
-_ATTENTION_STAGES = 2
 
 
 @dataclass(frozen=True)
@@ -196,7 +194,8 @@ class GpuOps:
             tiles = plain_tiles(groups.tile_rows if groups else 16)
         row_tiles = work.capacity if groups else cdiv(work.capacity, tiles.rows)
         x_map = w_map = None  # for Hopper's copy engine, which needs whole rows of 16-byte pieces
-        if tensor_cores and self._gpu.architecture >= 90 and tiles.rows >= _MAPPED_FROM and matrix.inputs % 8 == 0:
+        is_tall = min(tiles.rows, out.rows.capacity) >= 64
+        if tensor_cores and self._gpu.architecture >= 90 and is_tall and matrix.inputs % 8 == 0:
             if matrix.whole is not None:
                 w_map = TensorDescriptor.from_tensor(matrix.whole, [tiles.columns, tiles.depth])
             if not groups and rows.dtype == first.dtype:
@@ -240,7 +239,7 @@ class GpuOps:
             tiling.items.rows, tiling.items, tiling.table, queries, cache, partials, out,
             layer, min(window or 1 << 30, 1 << 30), float(scale),
             LAYERS=layers, CAUSAL=int(tiling.causal), **shape,
-            num_stages=_ATTENTION_STAGES if self._tensor_cores and padded <= 128 else 1,
+            num_stages=3 if self._tensor_cores and padded <= 128 else 1,
         )  # fmt: skip
         if tiling.partials:
             grid = (kv_heads, tiling.merges.rows.capacity)

@@ -1,5 +1,6 @@
 """A recorded list of kernel launches. From its second run on, it replays as a CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -54,12 +55,18 @@ class _Stage:
     def _capture(self) -> torch.cuda.CUDAGraph:
         graph, arguments = torch.cuda.CUDAGraph(), (value for launch in self.launches for value in launch.arguments)
         self._caches = {value: value.tensor.data_ptr() for value in arguments if isinstance(value, Cache)}
-        with torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._launch()
-            finally:
-                graph.capture_end()
+        collects = gc.isenabled()
+        gc.disable()  # freeing an older graph in the middle would void the capture
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    self._launch()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collects:
+                gc.enable()
         return graph
 
 
