@@ -29,7 +29,7 @@ from tests.interop.patched import (
     with_oracle,
 )
 from tests.models.oracles import FIRST_HUB_TINY
-from tests.support import as_prompts, load, save
+from tests.support import DEVICE, as_prompts, load, save
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*will run in torch", "ignore:Using the model-agnostic", "ignore:Unfeasible"
@@ -79,7 +79,11 @@ OPTIONS = [
     {"max_new_tokens": 12, "exponential_decay_length_penalty": (2, 1.7)},
     {"max_new_tokens": 6, "prefix_allowed_tokens_fn": lambda _, ids: [2 + int(ids[-1]) % 90 + n for n in range(9)]},
     {"generation_config": hf.GenerationConfig(max_new_tokens=7, repetition_penalty=1.4)},
-    {"max_new_tokens": 8, "logits_processor": [hf.MinLengthLogitsProcessor(9, END)], "sequence_bias": [[[END], 9.0]]},
+    {
+        "max_new_tokens": 8,
+        "logits_processor": [hf.MinLengthLogitsProcessor(9, END, DEVICE["device"])],
+        "sequence_bias": [[[END], 9.0]],
+    },
     {"stopping_criteria": [hf.MaxLengthCriteria(72)], "eos_token_id": ENDS},
 ]
 

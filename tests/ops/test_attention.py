@@ -131,3 +131,15 @@ def test_without_the_causal_mask_each_row_attends_as_the_last_does(length):
     for row in (0, length // 2, length - 1):
         moved = np.vstack([qkv[:-1], np.append(qkv[row, :16], qkv[-1, 16:])])
         assert_matches(actual[row], by_definition(moved, waves, 1, 1, None, BFLOAT16)[-1], BFLOAT16)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
+@pytest.mark.parametrize("window", [None, 700])
+def test_a_long_decode_split_among_threads_equals_its_prefill(window):
+    rng = np.random.default_rng(0)
+    layer, qkv, waves = Layer(backend(BFLOAT16, 1), 8, 8, 16, 0, window), normal(rng, 1400, 384), np.zeros((1400, 0))
+    pages = rng.permutation(PAGES).tolist()
+    whole = layer.step([(qkv, waves, pages, 0, 1400)])[0]
+    for start in (1399, 1279, 1023):
+        assert_same_bits(layer.step([(qkv, waves, pages, start, start + 1)])[0], whole[start : start + 1])
+    assert_same_bits(layer.step([(qkv, waves, pages, 1270, 1290)])[0], whole[1270:1290])

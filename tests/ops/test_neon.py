@@ -51,7 +51,7 @@ def test_tile(dtype, rows, strips):
     for start, steps in ((0, 7), (7, packed.shape[1] - 7)):  # the second call resumes the first one's sums
         x_offset, weights = 4 * start * FORMATS[dtype].per_step, WEIGHTS + 64 * start
         arguments = TileArguments(
-            TABLE, x_offset, weights, packed.strides[0], steps, OUT, 64 * strips, start, WEIGHTS, 64
+            TABLE, x_offset, weights, packed.strides[0], steps, OUT, 64 * strips, start, WEIGHTS, 0, 64
         )
         for index, value in enumerate(arguments[:8]):
             emulator.reg_write(getattr(arm, f"UC_ARM64_REG_X{index}"), value)

@@ -31,6 +31,7 @@ class Tiling:
     merges: Buffer  # one Item for each split tile: span s, token t is partial + (s - first_span) * tokens + t
     table: Buffer
     partials: int  # room for this many (token, span) results
+    long_pieces: bool = False  # whether an item of a split tile may have several spans, each with its own partial
 
     @classmethod
     def allocate(
@@ -72,6 +73,8 @@ class Tiling:
                 whole.append(tile)
                 continue
             merges.append((*tile[:-1], used))
-            pieces += [(*tile[:4], first_span + s, first_span + s + 1, used + s * tokens) for s in range(spans)]
+            run = -(-spans // self.split_below) if self.long_pieces else 1
+            for s in range(0, spans, run):
+                pieces.append((*tile[:4], first_span + s, min(end_span, first_span + s + run), used + s * tokens))
             used += spans * tokens
         return whole + pieces, merges

@@ -38,6 +38,7 @@ from samebits.ops.tiling import Item
 
 TILE_ROWS = 48  # to aim for
 _ITEM_BYTES = 4 * len(Item._fields)
+_BLOCKS = SPAN // BLOCK
 _SCORES_STRIDE = 4 * BLOCK
 
 
@@ -176,31 +177,39 @@ def attend(arguments: int, task: int, scratch: int) -> int:
     _clear(state, rows, a.state_rows, a.padded_size)
     for span in range(item[4], item[5]):
         _clear(span_state, rows, a.state_rows, a.padded_size)
-        for block in range(max(first_block, span * (SPAN // BLOCK)), min(end_block, (span + 1) * (SPAN // BLOCK))):
+        for block in range(max(first_block, span * _BLOCKS), min(end_block, (span + 1) * _BLOCKS)):
             keys = cache + pages[block] * a.page_stride
             next_keys = cache + pages[min(block + 1, end_block - 1)] * a.page_stride
+            after_keys, after_values, far_stride = keys + a.key_bytes, next_keys, 0
+            far = (span + 1) * _BLOCKS
+            if span + 1 < item[5] and far + 1 < end_block:
+                # Each block fetches its share of every block of the next span. Their pages are mostly evenly spaced.
+                after_keys = cache + pages[far] * a.page_stride + block % _BLOCKS * a.head_bytes // _BLOCKS
+                after_values = after_keys + a.key_bytes // _BLOCKS
+                far_stride = (pages[far + 1] - pages[far]) * a.page_stride
             count = min(BLOCK, last + 1 - block * BLOCK)
             call_product(
                 a.product, a.format, query_rows, rows, 0, keys, a.key_steps * LINE, (count + STRIP - 1) >> 4,
-                a.key_steps, scores, _SCORES_STRIDE, 0, keys + a.key_bytes,
+                a.key_steps, scores, _SCORES_STRIDE, 0, after_keys, far_stride,
             )  # fmt: skip
             _softmax(a, scores, block_state, tokens, position - block * BLOCK)
             call_product(
                 a.product, a.format, score_rows, rows, 0, keys + a.key_bytes, a.value_steps * LINE, a.padded_size >> 4,
-                (count + a.rounded) >> a.rounded, _values(a, block_state, 0), 4 * a.padded_size, 0, next_keys,
+                (count + a.rounded) >> a.rounded, _values(a, block_state, 0), 4 * a.padded_size, 0,
+                after_values, far_stride,
             )  # fmt: skip
             _merge(span_state, block_state, rows, a.state_rows, a.padded_size)
-        _merge(state, span_state, rows, a.state_rows, a.padded_size)
-
+        if item[6] < 0:
+            _merge(state, span_state, rows, a.state_rows, a.padded_size)
+            continue
+        for row in range(rows):
+            partial = _partial(a, item[6] + (span - item[4]) * tokens, kv_head, row)
+            for i in range(0, a.padded_size, LANES):
+                store(partial, i, load(_values(a, span_state, row), i))
+            floats(partial)[a.padded_size] = floats(span_state)[row]
+            floats(partial)[a.padded_size + 1] = floats(span_state)[a.state_rows + row]
     if item[6] < 0:
         _finish(a, state, first_row, tokens, kv_head)
-        return 0
-    for row in range(rows):
-        partial = _partial(a, item[6], kv_head, row)
-        for i in range(0, a.padded_size, LANES):
-            store(partial, i, load(_values(a, span_state, row), i))
-        floats(partial)[a.padded_size] = floats(span_state)[row]
-        floats(partial)[a.padded_size + 1] = floats(span_state)[a.state_rows + row]
     return 0
 
 

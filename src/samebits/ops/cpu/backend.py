@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -140,6 +140,7 @@ class CpuOps:
             raise CheckpointError(f"{group} query heads of size {head_size} for each KV head is more than is supported")
         split_below = -(-2 * _TASKS_PER_THREAD * self._threads // kv_heads) + 1
         tiling = Tiling.allocate(self, rows, pages, causal, tile_tokens, split_below, _PARTIALS)
+        tiling = replace(tiling, long_pieces=True)
         return _Plan(tiling, state_rows, aligned_zeros(4 * _PARTIALS * heads * (padded_size + 2)))
 
     def write_plan(self, plan: _Plan, chunks: Sequence[Chunk], window: int | None) -> None:

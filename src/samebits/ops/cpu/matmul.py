@@ -129,7 +129,7 @@ def matmul(arguments: int, task: int, scratch: int) -> int:
             call_product(
                 a.product, a.format, scratch, height, step * a.x_step, at, strip_stride, strips,
                 min(steps, a.steps - step), sums, _SUMS_STRIDE, step,
-                at + steps * LINE if step + steps < a.steps else following,
+                at + steps * LINE if step + steps < a.steps else following, 0,
             )  # fmt: skip
         for row in range(height):
             slot = ints(a.order)[start + row] if a.blocks else start + row

@@ -42,14 +42,22 @@ def product(
     out_stride: int,
     resume: int,
     following: int,
+    far_stride: int,
 ) -> int:
-    """out[:height, :16 * strips] = rows @ weights. See TileArguments. `following` is the weights to be used next."""
+    """out[:height, :16 * strips] = rows @ weights. See TileArguments.
+
+    `following` is the weights to be used next. With a `far_stride` it is instead the first of PANEL distant streams,
+    to be prefetched side by side: one core reads four streams from memory twice as fast as one.
+    """
     tiles = ceil_div(height, _TILE_ROWS)
     pace = ceil_div(LINE, tiles)
     short, taller = height // tiles, height % tiles  # even heights, since a low tile leaves the fma units idle
     for panel in range(0, strips, PANEL):
         end = min(panel + PANEL, strips)
         next_panel = weights + end * strip_stride if end < strips else following
+        ahead_stride = strip_stride
+        if far_stride:
+            next_panel, ahead_stride = following + panel // PANEL * steps * LINE, far_stride
         row = 0
         for tile in range(tiles):
             tile_rows = short + (tile < taller)
@@ -58,20 +66,20 @@ def product(
                 width = _WIDEST[tile_rows - 1] if strip + _WIDEST[tile_rows - 1] <= end else 1
                 start = weights + strip * strip_stride
                 # Each tile of rows fetches its share of the next panel, so that memory and arithmetic overlap.
-                ahead = next_panel + (strip - panel) * strip_stride + tile * pace * steps
-                if tiles == 1 and steps * LINE > 16 * _NEAR:
+                ahead = next_panel + (strip - panel) * ahead_stride + tile * pace * steps
+                if tiles == 1 and not far_stride and steps * LINE > 16 * _NEAR:
                     ahead = start + _NEAR
                 target = out + row * out_stride + 4 * STRIP * strip
                 _tile(
                     weight_format, tile_rows, width, rows + 8 * row, x_offset, start, strip_stride, steps,
-                    target, out_stride, resume, ahead, pace,
+                    target, out_stride, resume, ahead, ahead_stride, pace,
                 )  # fmt: skip
                 strip += width
             row += tile_rows
     return 0
 
 
-@primitive(INT, *[INT] * 13)
+@primitive(INT, *[INT] * 14)
 def call_product(b: ir.IRBuilder, address: ir.Value, *arguments: ir.Value) -> ir.Value:
     """Call `product` through its address, so that the tiles are compiled once for all kernels."""
     return b.call(b.inttoptr(address, ir.FunctionType(I64, [I64] * len(arguments)).as_pointer()), arguments)

@@ -46,7 +46,8 @@ class TileArguments(NamedTuple):
     out: ir.Value
     out_stride: ir.Value
     resume: ir.Value  # continue the sums that are in `out`, rather than start from +0
-    ahead: ir.Value  # weights to prefetch meanwhile, laid out like `weights`
+    ahead: ir.Value  # memory to prefetch meanwhile, in a stream for each strip
+    ahead_stride: ir.Value
     pace: ir.Value  # how far the prefetch moves in a step
 
 
@@ -88,8 +89,8 @@ def define_tile(module: ir.Module, isa: Isa, weights: Format, rows: int, strips:
         for place, total in sums.items():
             b.store(b.load(out(*place), align=4), total)
     x_rows = [b.add(b.load(pointer(b, a.rows, I64, 8 * r)), a.x_offset) for r in range(rows)]
-    offsets = [b.mul(a.strip_stride, I64(s)) for s in range(strips)]
-    starts, aheads = ([b.add(base, offset) for offset in offsets] for base in (a.weights, a.ahead))
+    starts = [b.add(a.weights, b.mul(a.strip_stride, I64(s))) for s in range(strips)]
+    aheads = [b.add(a.ahead, b.mul(a.ahead_stride, I64(s))) for s in range(strips)]
 
     def load_x(step: ir.Value, row: int, half: int) -> ir.Value:
         offset = b.add(b.mul(step, I64(x_step_bytes(isa, weights))), I64(4 * half))
