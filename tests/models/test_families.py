@@ -23,7 +23,7 @@ from tests.support import (
 
 DTYPES = ["bfloat16", "float16", "float32"]
 # Every config runs in bf16, which has arithmetic of its own. The first of each family also runs in one other type.
-FIRST = [f"{name}-{next(iter(family.tiny))}" for name, family in families().items()]
+FIRST = [f"{name}-{next(iter(family.tiny))}" for name, family in families().items() if family.tiny]
 CASES = [(name, "bfloat16") for name in TINY] + [(name, DTYPES[1 + index % 2]) for index, name in enumerate(FIRST)]
 QUICK = [("granitemoe-plain", "bfloat16"), ("phi3-mini4", "bfloat16"), ("gpt2-plain", "float16")]
 

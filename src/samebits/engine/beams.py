@@ -61,7 +61,7 @@ class _Beam(Sequence):
     wants_logits = True
 
     def __init__(self, search: "BeamSearch", tokens: list[int]) -> None:
-        super().__init__(tokens, len(tokens) - 1, adapter=search.request.adapter)
+        super().__init__(tokens, len(tokens) - 1, adapter=search.request.adapter, images=search.request.images)
         self._search = search
 
     def observe(self, prediction: Prediction) -> None:
@@ -72,7 +72,7 @@ class _Beam(Sequence):
 
 
 class BeamSearch:
-    """A job. Of the request, it uses the prompt and the adapter."""
+    """A job. Of the request, it uses the prompt, its pictures and the adapter."""
 
     def __init__(
         self, context: Context, engine: Engine, request: Request, params: BeamSearchParams, hooks: BeamHooks | None

@@ -98,8 +98,8 @@ def stored_shape(place: Stored, key: Key, spec: ModelSpec, shapes: Shapes) -> tu
     if "{head}" in place.name:
         return (spec.head_size,)
     shape = (sum(_heights(place, key, shapes)), *shapes[key][1:])[:: -1 if place.transposed else 1]
-    router = spec.layers[key.layer or 0].router
-    return (router.experts, *shape) if place.stacked and router else shape
+    router = spec.layers[key.layer or 0].router if place.stacked else None
+    return (router.experts, *shape) if router else shape
 
 
 def _heights(place: Stored, key: Key, shapes: Shapes) -> list[int]:
