@@ -1,11 +1,12 @@
 """Reading users' files, and writing results so that nothing is lost or half done."""
 
 import json
+import math
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,7 +39,9 @@ def _parse_object(line: str) -> dict[str, Any]:
         raise RequestError(f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
     try:
         line.encode()
-        value = json.loads(line, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        value = json.loads(
+            line, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant, parse_float=_finite
+        )
     except UnicodeError:
         raise RequestError("not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -63,17 +66,37 @@ def _refuse_constant(name: str) -> None:
     raise RequestError(f"{name} is not a JSON value")
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise RequestError(f"the number {text:.40} is too large")
+    return value
+
+
+def _standard_stream(path: Path) -> int | None:
+    """The descriptor of standard output or error, if `path` is another name for it, as /dev/stdout is."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[str]]:
-    """A text file that takes the place of `path` only once it is whole. A device or pipe is written directly."""
-    if path.exists() and not path.is_file():
-        with path.open("w", encoding="utf-8", newline="\n") as file:
+    """A text file that takes the place of `path` only once it is whole. A device or stream is written directly."""
+    stream = _standard_stream(path)
+    if stream or (path.exists() and not path.is_file()):
+        target = os.dup(stream) if stream else path  # opening a stream anew would empty the file behind it
+        with open(target, "w", encoding="utf-8", newline="\n") as file:  # noqa: PTH123
             yield file
         return
     path = path.resolve()
     if not path.parent.is_dir():
         raise RequestError(f"cannot write {path}: its folder does not exist")
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    for what, place in (("it", path), ("its folder", path.parent)):
+        if place.exists() and not os.access(place, os.W_OK):  # renaming would pass over a file's own protection
+            raise RequestError(f"cannot write {path}: {what} is read-only")
+    partial = path.with_name(f"{path.name:.50}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("x", encoding="utf-8", newline="\n") as file:
             if path.exists():

@@ -15,6 +15,7 @@ from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 
 from samebits import numerics, spec
+from samebits.errors import ResourceError
 from samebits.ops import interface, tiling
 from samebits.ops.cpu.isa import ISA
 
@@ -80,7 +81,12 @@ class Native:
 def _compile(function: Callable[..., int]) -> Any:
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
     with event.install_listener("numba:run_pass", _Announcer()):
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except RuntimeError as error:
+            if "no locator available" not in str(error):
+                raise
+            raise ResourceError("no folder for compiled kernels is writable; set NUMBA_CACHE_DIR to one") from None
 
 
 def primitive(result: Any, *parameters: Any, key: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
