@@ -148,6 +148,51 @@ def test_figures_have_the_same_bits_under_any_batching_and_idle_flags(model, dat
     assert len({figures(*options)["loss"] for options in ([], sample, [*sample[:-1], 6])}) == 3
 
 
+def test_overrides_may_stand_under_their_section(oracle, model, data):
+    overrides = {"model": {"moe_eval_capacity_token_fraction": 0.1}}
+    lines = eval_lm(data, model, "--output-word-probs", "--model-overrides", overrides)
+    assert_scores(lines, block_scores(oracle, STREAM, 48, fraction=0.1))
+
+
+@pytest.mark.parametrize(
+    ("variable", "options", "works"),
+    [
+        ("RANK", [], False),
+        ("SLURM_PROCID", ["--distributed-port", 15187], False),
+        ("SLURM_PROCID", [], True),
+        ("UNRELATED", ["--distributed-rank", 3], False),
+    ],
+)
+def test_other_ranks_do_not_open_the_model(data, tmp_path, monkeypatch, variable, options, works):
+    monkeypatch.setenv(variable, "3")
+    arguments = [data, "--path", tmp_path / "absent.pt", *options]
+    assert "there is no checkpoint" in refusal(*arguments) if works else samebits("eval-lm", *arguments) == ""
+
+
+def test_stats_never_replace_an_input(oracle, data, tmp_path):
+    oracle.save_pretrained(tmp_path)
+    (tmp_path / "text.json").write_text(TEXT)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for name in ("text", "config"):
+        options = ["--dict", data / "dict.txt", "--tokens-per-sample", 48, "--stats-path", tmp_path / name]
+        assert "would overwrite an input" in refusal(tmp_path / "text.json", "--path", tmp_path, *options)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.slow
+def test_a_model_of_gpt2s_size_with_its_own_dictionary_is_not_taken_for_a_standard_one(tmp_path, caplog):
+    standard = [*standard_dictionary().symbols[4:], "madeupword0000", "madeupword0001", "madeupword0002"]
+    trained = write_dictionary(tmp_path / "trained", [*WORDS, *(f"rare{n}" for n in range(50260 - len(WORDS)))])
+    oracle = Oracle(tiny_options(vocab_size=50264, decoder_embed_dim=8, decoder_layers=2, max_target_positions=48))
+    model = layouts.write_dense(tmp_path / "model", oracle, data=str(trained.parent))
+    (tmp_path / "text").write_text(TEXT)
+    assert_scores(
+        follow(refusal(tmp_path / "text", "--path", model, "--output-word-probs")), block_scores(oracle, STREAM, 48)
+    )
+    assert f"--dict {trained}" in refusal(data_bin(tmp_path / "bpe", standard, LINES), "--path", model)
+    assert support.load(model).tokenizer is None and f"copy {trained} to {model.parent}" in caplog.text
+
+
 def test_max_valid_steps_takes_one_batch_more(model, data):
     lines = eval_lm(data, model, "--output-word-probs", "--max-valid-steps", 1, "--batch-size", 1)
     assert list(scores(lines)) == [2, 0] and "--max-valid-steps keeps 2 of them" in lines
@@ -174,6 +219,12 @@ def test_another_dictionary_is_refused_with_a_command_that_works(oracle, data, t
     message = refusal(other, "--path", model, "--output-word-probs")
     assert all(part in message for part in ("203 symbols", "204 symbols", "'language_modeling'", repr(str(data))))
     assert_scores(follow(message), block_scores(oracle, STREAM, 48))
+
+
+def test_a_dictionary_of_the_right_size_but_not_the_training_datas_is_pointed_out(oracle, data, tmp_path):
+    model, other = layouts.write_dense(tmp_path, oracle, data=str(data)), data_bin(tmp_path / "d", WORDS[::-1], LINES)
+    assert eval_lm(other, model)[2].endswith(f"pass --dict {data / 'dict.txt'}")
+    assert not any("--dict" in line for line in eval_lm(data, model))
 
 
 def test_a_wrong_dictionary_beside_the_checkpoint_is_named(oracle, tmp_path):
@@ -219,6 +270,9 @@ def test_a_long_block_is_refused_with_the_value_to_pass(model, data, tmp_path):
         (["--model-overrides", "dict(world_size=8)"], "must be a Python dict of plain values"),
         (["--model-overrides", "{'moe_eval_capacity_token_fraction': 'a'}"], "must be a number"),
         (["--model-overrides", "{'moe_second_expert_policy': 'random'}"], "must be one of all, sampling"),
+        (["--model-overrides", "{'max_target_positions': '2048'}"], "max_target_positions must be an integer"),
+        (["--model-overrides", "{'max_target_positions': None}"], "max_target_positions must be an integer"),
+        (["--model-overrides", "{'vocab_size': 300}"], "vocab_size comes from the checkpoint"),
         (["--context-window", 1024], "--context-window must be an integer from 0 to 1,023"),
         (["--sample-break-mode", "lines"], "must be one of none, complete"),
         (["--task", "translation"], "--task must be one of language_modeling"),

@@ -8,9 +8,10 @@ from typing import Any
 from samebits.checkpoints.fairseq_layout import Layout
 from samebits.checkpoints.fairseq_names import file_sets, find_files, listed
 from samebits.checkpoints.source import Checkpoint
-from samebits.errors import CheckpointError
+from samebits.errors import CheckpointError, RequestError, check_integer
 
 MODEL_TYPE = "fairseq"
+_NOT_OPTIONS = {"model_type", "vocab_size", "training_task", "training_data"}
 
 
 def claims(path: Path) -> bool:
@@ -39,6 +40,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 def with_overrides(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     """As fairseq's --model-overrides. Options that mean nothing to the model are harmless."""
+    if fixed := sorted(overrides.keys() & _NOT_OPTIONS):
+        raise RequestError(f"{fixed[0]} comes from the checkpoint, and cannot be overridden")
+    if "max_target_positions" in overrides:
+        check_integer("max_target_positions", overrides["max_target_positions"], 1)
     return replace(checkpoint, config={**checkpoint.config, **overrides})
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,9 +39,10 @@ _fairseq_options = option_group(
 # fairseq's flags that could change only its speed, memory or rounding.
 _IDLE_FLAGS = "fp16 bf16 memory-efficient-fp16 memory-efficient-bf16 fp16-no-flatten-grads distributed-no-spawn quiet "
 _IDLE_FLAGS += "skip-invalid-size-inputs-valid-test"
-_IDLE_OPTIONS = "distributed-world-size distributed-rank distributed-port distributed-backend distributed-init-method "
+_IDLE_OPTIONS = "distributed-world-size distributed-backend distributed-init-method criterion bpe tokenizer "
 _IDLE_OPTIONS += "ddp-backend device-id local_rank local-rank nprocs-per-node softmax-batch num-workers dataset-impl "
-_IDLE_OPTIONS += "data-buffer-size log-format log-interval required-batch-size-multiple checkpoint-shard-count"
+_IDLE_OPTIONS += "data-buffer-size log-format log-interval required-batch-size-multiple checkpoint-shard-count "
+_IDLE_OPTIONS += "max-target-positions"
 
 
 def register(app: typer.Typer) -> None:
@@ -67,6 +68,8 @@ def eval_lm(
     no_progress_bar: Annotated[bool, typer.Option("--no-progress-bar", help="Show no progress.")] = False,
     cpu: Annotated[bool, _idle("cpu")] = False,
     task: Annotated[str, _idle("task")] = "language_modeling",
+    distributed_rank: Annotated[int, _idle("distributed-rank")] = 0,
+    distributed_port: Annotated[int, _idle("distributed-port")] = -1,
     idle_flags: Annotated[bool, _idle(_IDLE_FLAGS)] = False,
     idle_options: Annotated[str, _idle(_IDLE_OPTIONS)] = "",
     *,
@@ -87,16 +90,29 @@ def eval_lm(
         )
     check_choice("--task", task, ["language_modeling"])
     options = EvalLmOptions(data=data, path=path, dictionary=dictionary, batch_size=batch_size, **given)
-    speaks = os.environ.get("RANK", "0") == "0"  # torchrun's
-
-    def log(message: str) -> None:
-        if speaks:
-            print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} | INFO | fairseq_cli.eval_lm | {message}", flush=True)
+    # torchrun sets RANK. As in fairseq, Slurm's tasks are ranks only if a port is given.
+    rank = os.environ.get("SLURM_PROCID" if distributed_port > 0 and "RANK" not in os.environ else "RANK")
+    if (rank := rank or str(distributed_rank)) != "0":
+        print(f"Rank {rank} has nothing to do: rank 0 evaluates the whole model.", file=sys.stderr)
+        return
+    stats_file = Path(f"{stats_path}.json") if stats_path else None
+    if stats_file and stats_file.is_file():
+        inputs = [data, *filter(None, [dictionary]), *_files_of_converted(Path(path).expanduser())]
+        if any(source.exists() and stats_file.samefile(source) for source in inputs):
+            raise RequestError(f"--stats-path would overwrite an input, {stats_file}")
 
     lines_show_progress = options.output_word_probs and sys.stdout.isatty()
-    with ExitStack() as stack:
-        stats = stack.enter_context(files.replacing(Path(f"{stats_path}.json"))) if stats_path and speaks else None
-        show_progress = speaks and not no_progress_bar and not lines_show_progress
-        result = evaluate(options, log, show_progress, **engine | ({"device": "cpu"} if cpu else {}))
+    with files.replacing(stats_file) if stats_file else nullcontext() as stats:
+        show_progress = not no_progress_bar and not lines_show_progress
+        result = evaluate(options, _log, show_progress, **engine | ({"device": "cpu"} if cpu else {}))
         if stats:
             stats.write(json.dumps({options.gen_subset: dataclasses.asdict(result)}) + "\n")
+
+
+def _files_of_converted(model: Path) -> list[Path]:
+    folder = model if model.is_dir() else model.parent
+    return [folder / "config.json", folder / "model.safetensors.index.json"]
+
+
+def _log(message: str) -> None:
+    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} | INFO | fairseq_cli.eval_lm | {message}", flush=True)

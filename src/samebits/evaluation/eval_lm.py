@@ -20,7 +20,7 @@ from samebits.evaluation.eval_lm_options import EvalLmOptions
 from samebits.evaluation.fairseq_data import Data, load_data
 from samebits.evaluation.scoring import LN2, exact_sum, perplexity_of, scores_of, scoring_request
 from samebits.evaluation.word_scores import WordStatistics, words_of
-from samebits.inputs.fairseq_dictionary import UNK
+from samebits.inputs.fairseq_dictionary import UNK, training_dictionary
 from samebits.llm import LLM
 from samebits.models.families.fairseq import expert_capacity
 from samebits.request import Request, SamplingParams
@@ -138,6 +138,8 @@ def _check_length(options: EvalLmOptions, lengths: np.ndarray, longest_line: int
 def _log_data(log: Log, options: EvalLmOptions, config: Mapping[str, Any], data: Data) -> None:
     unknown, total = int(np.count_nonzero(data.corpus.tokens == UNK)), len(data.corpus.tokens)
     log(f"data: {data.reading}; {unknown:,} of {total:,} tokens are <unk>")
+    if (trained := training_dictionary(config)) and trained.entries != data.dictionary.entries:
+        log(f"The training data's dictionary differs; unless it changed after training, pass --dict {trained.origin}")
     if config.get("training_task") == "dummy_lm":
         log("The model was trained on dummy_lm and knows no language, so its figure means nothing")
     if config.get("add_bos_token") and not options.add_bos_token:

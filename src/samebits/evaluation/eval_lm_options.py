@@ -63,7 +63,9 @@ class EvalLmOptions:
                 "--model-overrides must be a Python dict of plain values, such as \"{'world_size': 8}\", "
                 f"not {self.model_overrides!r:.100}"
             )
-        return value
+        # As in fairseq, options may stand under the name of their section. Only the model's have an effect.
+        section = value.pop("model") if isinstance(value.get("model"), dict) else {}
+        return value | {str(name): option for name, option in section.items()}
 
     @property
     def capacity_fraction(self) -> float | None:

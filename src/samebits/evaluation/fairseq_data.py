@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +12,17 @@ from samebits.checkpoints.source import Checkpoint
 from samebits.errors import RequestError
 from samebits.evaluation.data_bin import Corpus, read_data_bin
 from samebits.evaluation.eval_lm_options import EvalLmOptions
-from samebits.inputs.fairseq_dictionary import EOS, GPT2_ROWS, PAD, UNK, Dictionary, own_dictionary
+from samebits.inputs.fairseq_dictionary import (
+    EOS,
+    GPT2_ROWS,
+    PAD,
+    UNK,
+    Dictionary,
+    may_be_standard,
+    own_dictionary,
+    training_dictionary,
+    training_dictionary_path,
+)
 from samebits.inputs.fairseq_text import LineCodec, model_dictionary
 from samebits.inputs.text_files import read_lines
 
@@ -55,8 +64,12 @@ class _Vocabulary:
             return self._named
         if not self._is_dummy:
             if given and given.fits(self._rows):
-                return own_dictionary(self._folder, self._rows) or given
-            if (is_text or self._options.retokenize) and (known := model_dictionary(self._folder, self._rows)):
+                if own := own_dictionary(self._folder, self._rows):
+                    return own
+                if given.is_standard and self._rows in GPT2_ROWS and not may_be_standard(self._config):
+                    raise self._refusal(f"{given.origin} is the standard GPT-2 dictionary, but its own is not", given)
+                return given
+            if (is_text or self._options.retokenize) and (known := model_dictionary(self._folder, self._config)):
                 return known
             if not given and (own := own_dictionary(self._folder, self._rows)):
                 return own
@@ -70,22 +83,20 @@ class _Vocabulary:
         training += f" on the data {data!r:.300}" if data else ", and records no data"
         return RequestError(
             f"the model has a vocabulary of {self._rows} symbols, and {fault}. "
-            f"The checkpoint was trained with {training}. {self._remedy(given, data)}"
+            f"The checkpoint was trained with {training}. {self._remedy(given)}"
         )
 
-    def _remedy(self, given: Dictionary | None, training_data: str | None) -> str:
+    def _remedy(self, given: Dictionary | None) -> str:
         if self._is_dummy:
             return (
                 "dummy_lm is a speed benchmark on made-up tokens, so this model knows no language and no dictionary "
                 "fits it. Only retraining helps: train with --task language_modeling on a data-bin folder."
             )
         options = self._options.within(self._config["max_target_positions"])
-        trained_with = Path(training_data.split(":")[0] if training_data else "TRAINING_DATA") / "dict.txt"
+        trained_with = training_dictionary_path(self._config)
         has_own = own_dictionary(self._folder, self._rows) is not None
-        if not has_own:
-            with suppress(OSError, RequestError):
-                if trained_with.is_file() and Dictionary.read(trained_with).fits(self._rows):
-                    return f"That data's dictionary fits, so run: {options.command(dictionary=trained_with)}"
+        if not has_own and training_dictionary(self._config):
+            return f"That data's dictionary fits, so run: {options.command(dictionary=trained_with)}"
         if given and (has_own or self._rows in GPT2_ROWS):
             reads = "Its dictionary lies beside it" if has_own else "A model of that size reads GPT-2 BPE"
             return (

@@ -2,9 +2,12 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from samebits.errors import RequestError
 from samebits.inputs.text_files import read_lines
@@ -88,3 +91,25 @@ def own_dictionary(folder: Path | None, rows: int) -> Dictionary | None:
             f"and the model has {rows}; move it away"
         )
     return dictionary
+
+
+def training_dictionary_path(config: Mapping[str, Any]) -> Path:
+    """Where the dictionary lay during training, which may have been on another machine."""
+    return Path(str(config.get("training_data") or "TRAINING_DATA").split(":")[0]) / "dict.txt"
+
+
+def training_dictionary(config: Mapping[str, Any]) -> Dictionary | None:
+    """The dictionary in that place, if one is there and fits. It may have been rebuilt since, so it is only advice."""
+    path = training_dictionary_path(config)
+    with suppress(OSError, RequestError):
+        if path.is_file() and (dictionary := Dictionary.read(path)).fits(config["vocab_size"]):
+            return dictionary
+    return None
+
+
+def may_be_standard(config: Mapping[str, Any]) -> bool:
+    """Whether the model has the size of a GPT-2 BPE model, and its training data does not show another order."""
+    if config["vocab_size"] not in GPT2_ROWS:
+        return False
+    trained = training_dictionary(config)
+    return trained is None or trained.is_standard

@@ -13,12 +13,13 @@ from samebits.errors import ResourceError, SamebitsError, first_line
 from samebits.inputs.fairseq_dictionary import (
     BOS,
     EOS,
-    GPT2_ROWS,
     GPT2_TOKENS,
     SPECIALS,
     UNK,
     Dictionary,
+    may_be_standard,
     own_dictionary,
+    training_dictionary_path,
 )
 from samebits.inputs.text import Tokenizer
 
@@ -35,9 +36,9 @@ def standard_dictionary() -> Dictionary:
     return Dictionary(symbols, f"the standard GPT-2 dictionary, rebuilt from the vocabulary of {ROBERTA}")
 
 
-def model_dictionary(folder: Path | None, rows: int) -> Dictionary | None:
+def model_dictionary(folder: Path | None, config: Mapping[str, Any]) -> Dictionary | None:
     """The checkpoint's own, or else the standard one for a model of its size."""
-    return own_dictionary(folder, rows) or (standard_dictionary() if rows in GPT2_ROWS else None)
+    return own_dictionary(folder, config["vocab_size"]) or (standard_dictionary() if may_be_standard(config) else None)
 
 
 class LineCodec:
@@ -100,7 +101,11 @@ def load_tokenizer(folder: Path | None, config: Mapping[str, Any]) -> Tokenizer 
     if folder is None or config.get("training_task") == "dummy_lm":
         return None
     try:
-        if (dictionary := model_dictionary(folder, config["vocab_size"])) is None:
+        if (dictionary := model_dictionary(folder, config)) is None:
+            if config.get("training_data"):
+                logger.warning(
+                    "To give the model a tokenizer, copy %s to %s.", training_dictionary_path(config), folder
+                )
             return None
         if not (folder / "dict.txt").exists():
             logger.warning("The checkpoint has no dict.txt, so text is read with %s.", dictionary.origin)
