@@ -13,6 +13,7 @@ from samebits.inputs.text import Tokenizer
 from samebits.server.vocabulary import Vocabulary
 from tests import support
 from tests.server.harness import CHAT, COMPLETIONS, HELLO, meanwhile, offline, threaded
+from tests.vision import oracles
 
 PROMPT = "Licensed under the é€ License"
 
@@ -203,6 +204,28 @@ def test_a_model_without_a_tokenizer_takes_ids():
         (choice,) = server.ask(COMPLETIONS, prompt=[3, 4], echo=True, logprobs=1, max_tokens=2)["choices"]
         assert choice["logprobs"]["tokens"][:2] == ["token_id:3", "token_id:4"]
         assert "no tokenizer" in server.post(COMPLETIONS, prompt="text").json()["error"]["message"]
+
+
+@pytest.mark.parametrize("family", ["phi", "llava"])
+def test_pictures(family):
+    def messages(data):
+        url = {"url": "data:image/png;base64," + base64.b64encode(data).decode(), "detail": "high"}
+        return [{"role": "user", "content": [{"type": "image_url", "image_url": url}, {"type": "text", "text": "a"}]}]
+
+    oracle, digests = support.load(oracles.folder(family)), set()
+    with threaded(support.load(oracles.folder(family))) as server:
+        for seed in range(2):
+            oracles.picture(seed).save(file := io.BytesIO(), "PNG")
+            asked = messages(file.getvalue())
+            (expected,) = oracle.chat(asked, support.greedy(5), use_tqdm=False)
+            reply = server.ask(CHAT, messages=asked, temperature=0, max_tokens=5, logprobs=True, prompt_logprobs=1)
+            assert reply["choices"][0]["digest"] == expected.outputs[0].digest
+            assert server.ask("/tokenize", messages=asked)["tokens"] == expected.prompt_token_ids
+            digests.add(expected.outputs[0].digest)
+        assert len(digests) == 2 and server.send("GET", "/tokenizer_info").ok
+        assert server.post(CHAT, messages=messages(file.getvalue()[:60])).status_code == 400
+        assert server.post(COMPLETIONS, prompt="<image>").status_code == 400
+        assert server.post("/tokenize", prompt="<image>", return_token_strs=True).status_code in (200, 400)
 
 
 def byte_fallback_tokenizer():

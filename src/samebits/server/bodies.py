@@ -32,7 +32,6 @@ _NOT_IMPLEMENTED: dict[str, list[Any]] = {
     **{name: [] for name in ("allowed_token_ids", "audio", "chat_template", "logits_processors", "logprob_token_ids")},
     **{name: [] for name in ("mm_processor_kwargs", "prompt_embeds", "reasoning_effort", "refusal", "tool_call_id")},
     **{name: [] for name in ("structured_outputs", "verbosity", "web_search_options")},
-    "detail": ["auto"],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
     "spaces_between_special_tokens": [True],
@@ -137,6 +136,7 @@ class CompletionBody(GenerationBody):
 
 class ImageUrl(Body):
     url: str
+    detail: Literal["auto", "low", "high"] = "auto"  # a tower reads every picture at one size
 
 
 class Part(Body):

@@ -1,26 +1,28 @@
-"""OpenAI's messages, as the chat template takes them."""
+"""OpenAI's messages, as a prompt's text and pictures."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
+from samebits.inputs.image_prompts import take_images
 from samebits.inputs.text import Tokenizer
-from samebits.server.bodies import Message, Part, TemplateBody
+from samebits.server.bodies import ChatBody, Message, TemplateBody, TokenizeBody
 from samebits.server.failures import ApiError
 
 
-def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    return [
-        {
-            "role": "system" if message.role == "developer" else message.role,
-            "content": message.content if isinstance(message.content, str) else _content(message.content),
-            **({"name": message.name} if message.name else {}),
-        }
-        for message in messages
-    ]
+def render(body: ChatBody | TokenizeBody, tokenizer: Tokenizer) -> tuple[str, list[bytes]]:
+    """The pictures are the contents of data URLs. Any other URL is refused."""
+    messages, pictures = take_images([_plain(message) for message in body.messages or []])
+    return tokenizer.render_chat(messages, **_template_options(body, tokenizer)), pictures
 
 
-def template_options(body: TemplateBody, tokenizer: Tokenizer) -> dict[str, Any]:
+def _plain(message: Message) -> dict[str, Any]:
+    for part in [] if isinstance(message.content, str) else message.content:
+        if part.model_fields_set != {"type", part.type}:
+            raise ApiError(400, f"a part of type {part.type} must have the field {part.type} and no other", "messages")
+    return message.model_dump(exclude_none=True) | ({"role": "system"} if message.role == "developer" else {})
+
+
+def _template_options(body: TemplateBody, tokenizer: Tokenizer) -> dict[str, Any]:
     """A request may set a template's variables, but not the arguments of the function that renders it."""
     reserved = {*inspect.signature(tokenizer.inner.apply_chat_template).parameters, "conversations", "messages"}
     for name, value in body.chat_template_kwargs.items():
@@ -34,17 +36,3 @@ def template_options(body: TemplateBody, tokenizer: Tokenizer) -> dict[str, Any]
         "continue_final_message": body.continue_final_message,
         "chat_template_kwargs": body.chat_template_kwargs,
     }
-
-
-def _content(parts: Sequence[Part]) -> str:
-    return "\n".join(map(_part, parts))
-
-
-def _part(part: Part) -> str:
-    if part.type == "text" and part.text is not None and part.image_url is None:
-        return part.text
-    if part.type == "text" or part.image_url is None or part.text is not None:
-        raise ApiError(400, f"a part of type {part.type} must have the field {part.type} and no other", "messages")
-    if not part.image_url.url.startswith("data:"):
-        raise ApiError(400, "image_url must be a data URL: the server fetches no URL and opens no file", "messages")
-    raise ApiError(400, "this model takes no pictures", "messages")

@@ -38,6 +38,8 @@ def bind(settings: Settings) -> socket.socket:
     listener = socket.socket(family, kind, protocol)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":  # closing a connection waits for its unread bytes, unless the kernel gives up
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * settings.limits.client_timeout)
         listener.bind(address)
     except OSError as error:
         listener.close()
@@ -63,9 +65,10 @@ def serve(served: Served, settings: Settings, listener: socket.socket) -> None:
     logging.getLogger("samebits.server").setLevel(logging.INFO)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # or each full collection would walk the libraries and the tokenizer
+    server = _Server(config, served.name, app.state.dispatcher)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has finished
-        signal.signal(number, signal.SIG_IGN)
-    _Server(config, served.name, app.state.dispatcher).run([listener])
+        signal.signal(number, server.handle_exit)
+    server.run([listener])
     if app.state.dispatcher.has_died:
         raise ResourceError("the engine died while it was serving")
 
@@ -84,6 +87,10 @@ class _Server(uvicorn.Server):
         logger.info("Finishing the accepted requests. Ctrl-C ends them now.")
         watch = asyncio.create_task(self._drop_idle_clients())
         await super().shutdown(sockets)
+        if self.force_exit:  # uvicorn would leave these to be cancelled, each with a traceback
+            await watch
+            await asyncio.gather(*self.server_state.tasks)
+            await self.lifespan.shutdown()
         watch.cancel()
 
     async def _drop_idle_clients(self) -> None:

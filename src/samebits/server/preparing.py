@@ -2,17 +2,21 @@
 
 import dataclasses
 import hashlib
+import threading
+from contextlib import nullcontext
 from typing import Any
 
 from samebits.errors import RequestError
+from samebits.inputs.image_prompts import MARKER, MARKER_ID
 from samebits.request import BeamSearchParams, Request, SamplingParams
-from samebits.server.bodies import Asked, ChatBody, CompletionBody, GenerationBody, TokenizeBody
-from samebits.server.conversations import plain_messages, template_options
+from samebits.server.bodies import Asked, ChatBody, CompletionBody, GenerationBody, ModelBody, TokenizeBody
+from samebits.server.conversations import render
 from samebits.server.failures import ApiError
 from samebits.server.served import Served
 from samebits.server.settings import MAX_BEAMS, MAX_STOP_CHARACTERS, Limits
 from samebits.server.worker import ServerJob
 
+_DECODING = threading.Lock()  # one picture at a time, since a small file can take hundreds of megabytes as pixels
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & GenerationBody.names
 _NOT_WITH_BEAMS = (
     "top_p", "min_p", "sample_index", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
@@ -59,14 +63,14 @@ def prepare(body: Asked, served: Served, limits: Limits) -> list[ServerJob]:
 def tokenize(body: TokenizeBody, served: Served, limits: Limits) -> list[int]:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages")
-    text = _render(body, served) if body.prompt is None else body.prompt
+    text, pictures = render(body, served.tokenizer) if body.prompt is None else (body.prompt, [])
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    return _encode(text, special, served, limits)
-
-
-def _render(body: ChatBody | TokenizeBody, served: Served) -> str:
-    tokenizer = served.tokenizer
-    return tokenizer.render_chat(plain_messages(body.messages or []), **template_options(body, tokenizer))
+    ids = _encode(text, special, served, limits)
+    if pictures:
+        ids = list(_checked(text, ids, pictures, SamplingParams(max_tokens=0), body, served).prompt_token_ids)
+    if MARKER_ID in ids:
+        raise RequestError(f"{MARKER} has tokens only where messages have a picture")
+    return ids
 
 
 def _encode(text: str, add_special_tokens: bool, served: Served, limits: Limits) -> list[int]:
@@ -75,13 +79,22 @@ def _encode(text: str, add_special_tokens: bool, served: Served, limits: Limits)
 
 
 def _request(prompt: Any, body: Asked, params: SamplingParams, served: Served, limits: Limits) -> Request:
-    if isinstance(body, ChatBody):
-        prompt = _render(body, served)
+    prompt, pictures = render(body, served.tokenizer) if isinstance(body, ChatBody) else (prompt, [])
     text = prompt if isinstance(prompt, str) else None
     ids = _encode(text, body.add_special_tokens, served, limits) if text else list(prompt)
+    if body.truncate_prompt_tokens and pictures:
+        raise RequestError("truncate_prompt_tokens is not implemented for prompts with pictures")
     if body.truncate_prompt_tokens and len(ids) > body.truncate_prompt_tokens:
         text, ids = None, ids[-body.truncate_prompt_tokens :]
-    return served.llm.request({"prompt": text, "prompt_token_ids": ids}, params, served.adapter(body.model))
+    return _checked(text, ids, pictures, params, body, served)
+
+
+def _checked(
+    text: str | None, ids: list[int], pictures: list[bytes], params: SamplingParams, body: ModelBody, served: Served
+) -> Request:
+    prompt = {"prompt": text, "prompt_token_ids": ids, "multi_modal_data": {"image": pictures}}
+    with _DECODING if pictures else nullcontext():
+        return served.llm.request(prompt, params, served.adapter(body.model))
 
 
 def _sampling_params(body: Asked) -> SamplingParams:

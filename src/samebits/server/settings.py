@@ -24,6 +24,7 @@ class Limits:
     def __post_init__(self) -> None:
         for limit in fields(self):
             check_integer(flag(limit.name), getattr(self, limit.name), 1)
+        check_integer("--client-timeout", self.client_timeout, 1, 86400)
 
     def check(self, name: str, what: str, amount: int) -> None:
         if amount > (limit := getattr(self, name)):
