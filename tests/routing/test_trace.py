@@ -119,7 +119,7 @@ def test_traces_of_one_model_can_be_joined(tmp_path):
     ("header", "line", "message"),
     [
         ({"format": 1}, {}, "line 1: not a routing trace"),
-        ({"version": 2}, {}, "version is '2'"),
+        ({"version": 2}, {}, "version is 2,"),
         ({"experts": 10**9}, {}, "experts must be"),
         ({"top_k": 5}, {}, "top_k must be"),
         ({"layers": [2, 0]}, {}, "layers must be"),

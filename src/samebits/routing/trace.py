@@ -6,6 +6,7 @@ import itertools
 import json
 import mmap
 import os
+import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -94,7 +95,7 @@ def check_format(fields: Mapping[str, Any], name: str, version: int, description
     if fields.get("format") != name:
         raise RequestError(f"not {description}")
     if fields.get("version") != version:
-        raise RequestError(f"its version is {str(fields.get('version'))[:20]!r}, and this samebits reads {version}")
+        raise RequestError(f"its version is {reprlib.repr(fields.get('version'))}, and this samebits reads {version}")
 
 
 class TraceWriter:
