@@ -163,6 +163,7 @@ def test_repeats_of_a_sampled_request_differ_and_replay(ours):
     ("arguments", "message"),
     [
         ({"max_gen_toks": CONTEXT}, "no room for a prompt"),
+        ({"max_gen_toks": 4, "max_length": "a"}, "max_length must be an integer"),
         ({"max_gen_toks": 4, "num_beams": 2}, "num_beams"),
         ({"max_gen_toks": 4, "typical_p": 0.5}, "unknown generation argument 'typical_p'"),
     ],
@@ -170,6 +171,15 @@ def test_repeats_of_a_sampled_request_differ_and_replay(ours):
 def test_a_setting_that_would_be_ignored_is_refused(ours, arguments, message):
     with pytest.raises(SamebitsError, match=message):
         ours.generate_until(asked(("text", arguments)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("think_end_token", 5), ("prefix_token_id", 400), ("add_bos_token", "no"), ("max_gen_toks", "many")],
+)
+def test_a_bad_model_argument_is_named_before_any_request(ours, name, value):
+    with pytest.raises(SamebitsError, match=f"{name} must be"):
+        SamebitsLM(ours.llm, **{name: value})
 
 
 def test_the_entry_point_names_the_back_end_and_the_built_in_ones_stay():

@@ -16,7 +16,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from samebits import progress
 from samebits.config import DEFAULT_MODEL
-from samebits.errors import RequestError, SamebitsError, check_integer, check_names
+from samebits.errors import RequestError, SamebitsError, check_choice, check_integer, check_names
 from samebits.evaluation.scoring import scoring_request
 from samebits.llm import LLM
 from samebits.request import DefaultSeed, Request, RequestOutput, SamplingParams
@@ -57,10 +57,16 @@ class SamebitsLM(TemplateLM):
         **options: Any,
     ) -> None:
         super().__init__()
+        check_integer("max_gen_toks", max_gen_toks, 0)
+        check_choice("add_bos_token", add_bos_token, [None, True, False])
+        if not isinstance(think_end_token, str | None):  # the `hf` back end also takes an id
+            raise RequestError(f"think_end_token must be the token's text, such as </think>, not {think_end_token!r}")
         device = "auto" if device == "cuda:0" else device  # the harness's default, also where there is no GPU
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(str(pretrained), device=device, **options)
         if self.llm.tokenizer is None:
             raise RequestError(f"{self.llm.name} has no tokenizer, and the harness's tasks are text")
+        if prefix_token_id is not None:
+            check_integer("prefix_token_id", prefix_token_id, 0, self.llm.engine.spec.vocab_size - 1)
         self._tokenizer, self.tokenizer = self.llm.tokenizer, self.llm.tokenizer.inner
         self._encode = functools.lru_cache(2)(self._tokenizer.encode)  # each choice asks for its context again
         self._adapter = self.llm.adapter(peft)
@@ -173,6 +179,7 @@ class SamebitsLM(TemplateLM):
         whole = self.tok_encode(context) or [self.prefix_token_id]
         tokens = whole[new_tokens - self.max_length :]
         if "max_length" in options:  # as in `transformers`, it counts the prompt
+            check_integer("max_length", options["max_length"], 1)
             new_tokens = max(1, options.pop("max_length") - len(tokens))
         if options.pop("num_beams", 1) != 1:
             raise RequestError("this back end does not run the harness's num_beams")
