@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from samebits import SamebitsError, SamplingParams
 from samebits.routing import trace
 from samebits.routing.trace import Header, Routes, open_trace, read_trace
-from tests.routing.helpers import HEADER, random_experts, save_trace
+from tests.routing.helpers import random_experts, save_trace
 from tests.support import as_prompts, greedy, load, random_ids, tiny_folder
 
 FIRST_LINE = {"format": "samebits-trace", "version": 1, "experts": 4, "top_k": 2, "layers": [0, 2], "depth": 3}
@@ -79,29 +79,6 @@ def test_a_failed_run_keeps_the_old_trace(llm, results, tmp_path):
         writer.add(0, results[0])
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == '"old"\n'
-
-
-@pytest.mark.parametrize("torn", [0, 1, 40])
-def test_a_resumed_run_gives_the_same_file(llm, results, tmp_path, torn):
-    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
-    for path, finished in ((whole, None), (resumed, [])):
-        with open_trace(path, llm, finished) as writer:
-            for name, result in enumerate(results):
-                writer.add(name, result)
-    resumed.write_bytes(resumed.read_bytes()[: -torn or None])
-    with open_trace(resumed, llm, finished=[0, 1]) as writer:
-        writer.add(2, results[2])
-    assert resumed.read_bytes() == whole.read_bytes()
-    with pytest.raises(SamebitsError, match="lacks the finished request '9'"), open_trace(resumed, llm, [0, 9]):
-        pass
-    assert resumed.read_bytes() == whole.read_bytes()
-
-
-def test_another_models_trace_is_not_continued(llm, tmp_path):
-    path = save_trace(tmp_path / "trace", [Routes(0, random_experts(0, 3))])
-    with pytest.raises(SamebitsError, match="another model"), open_trace(path, llm, [0]):
-        pass
-    assert read_trace(path)[0] == HEADER
 
 
 def test_a_dense_model_is_refused(tmp_path):

@@ -4,10 +4,9 @@ import base64
 import dataclasses
 import itertools
 import json
-import mmap
 import os
 import reprlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,40 +139,11 @@ class TraceWriter:
 
 
 @contextmanager
-def open_trace(
-    path: str | os.PathLike[str], llm: "LLM", finished: Collection[Any] | None = None
-) -> Iterator[TraceWriter]:
-    """A trace that replaces `path` once it is whole.
-
-    Given `finished`, the ids that an interrupted run completed, it keeps their routes and grows in place.
-    """
-    path, header = Path(path), Header.of(llm)
-    with files.replacing(path) as file:
-        writer = TraceWriter(file, header).begin()
-        if finished is None:
-            yield writer
-            return
-        if finished:
-            _copy_finished(path, header, set(map(id_text, finished)), writer)
-    with path.open("a", encoding="utf-8", newline="\n") as file:
-        yield TraceWriter(file, header)
-
-
-def _copy_finished(path: Path, header: Header, finished: set[str], writer: TraceWriter) -> None:
-    missing = set(finished)
-    if path.is_file():
-        if read_trace(path)[0] != header:
-            raise RequestError(f"cannot continue {path}: it is the trace of another model")
-        with path.open("r+b") as file:
-            with mmap.mmap(file.fileno(), 0) as contents:
-                whole_lines = contents.rfind(b"\n") + 1
-            file.truncate(whole_lines or None)
-        for routes in read_trace(path)[1]:
-            if id_text(routes.id) in finished:
-                missing.discard(id_text(routes.id))
-                writer.write(routes)
-    if missing:
-        raise RequestError(f"cannot continue {path}: it lacks the finished request {min(missing)!r}; start afresh")
+def open_trace(path: str | os.PathLike[str], llm: "LLM") -> Iterator[TraceWriter]:
+    """A trace that replaces `path` once it is whole."""
+    header = Header.of(llm)
+    with files.replacing(Path(path)) as file:
+        yield TraceWriter(file, header).begin()
 
 
 def read_trace(path: str | os.PathLike[str]) -> tuple[Header, Iterator[Routes]]:
