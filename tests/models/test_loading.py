@@ -173,6 +173,22 @@ def test_an_unknown_model(tmp_path, monkeypatch):
     assert_refused("nobody/nothing", r"unknown model 'nobody/nothing'.*\(404 Client Error\)")
 
 
+def test_weights_that_the_hub_cannot_give_are_not_called_missing(folder, monkeypatch):
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def from_cache(_, name, revision):
+        if not (folder / name).exists():
+            raise LocalEntryNotFoundError("offline mode is on")
+        return folder / name
+
+    expected = identity(folder)
+    monkeypatch.setattr(huggingface.huggingface_hub, "snapshot_download", lambda *_, **__: to_bin(folder))
+    monkeypatch.setattr(huggingface.huggingface_hub, "hf_hub_download", from_cache)
+    assert identity("some/model") == expected
+    (folder / "pytorch_model.bin").unlink()
+    assert_refused("some/model", "could not download model.safetensors of some/model: offline mode is on")
+
+
 def test_an_unknown_family_lists_the_supported_ones(folder):
     edit_json(folder / "config.json", model_type="mamba")
     assert_refused(folder, f"'mamba'.*{', '.join(sorted(families()))}")

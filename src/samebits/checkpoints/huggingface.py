@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from samebits.checkpoints.pickled import read_state_dict
@@ -40,7 +40,7 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         fetch = partial(_local_file, folder)
     else:
         folder = _download_small_files(model, revision)
-        fetch = partial(_hub_file, model, folder.name)
+        fetch = partial(_hub_file, model, folder)
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{model} is not a model: it has no config.json")
     generation = folder / "generation_config.json"
@@ -83,12 +83,14 @@ def _local_file(folder: Path, name: str) -> Path | None:
     return folder / name if (folder / name).is_file() else None
 
 
-def _hub_file(model: str, commit: str, name: str) -> Path | None:
+def _hub_file(model: str, snapshot: Path, name: str) -> Path | None:
     try:
-        return Path(huggingface_hub.hf_hub_download(model, name, revision=commit))
-    except EntryNotFoundError:
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=snapshot.name))
+    except RemoteEntryNotFoundError:
         return None
     except Exception as error:
+        if isinstance(error, LocalEntryNotFoundError) and name in _READERS and any(snapshot.glob("pytorch_model.bin*")):
+            return None  # offline, and the cache has the other format
         raise CheckpointError(f"could not download {name} of {model}: {first_line(error)}") from None
 
 
