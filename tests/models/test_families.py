@@ -21,11 +21,11 @@ from tests.support import (
     tiny_oracle,
 )
 
-DTYPES = ["bfloat16", "float16", "float32"]
-# Every config runs in bf16, which has arithmetic of its own. The first of each family also runs in one other type.
 FIRST = [f"{name}-{next(iter(family.tiny))}" for name, family in families().items() if family.tiny]
-CASES = [(name, "bfloat16") for name in TINY] + [(name, DTYPES[1 + index % 2]) for index, name in enumerate(FIRST)]
+# Every config runs in bf16, which has arithmetic of its own. The kernels of the other types know no family.
 QUICK = [("granitemoe-plain", "bfloat16"), ("phi3-mini4", "bfloat16"), ("gpt2-plain", "float16")]
+OTHER_TYPES = [("qwen2_moe-mixed", "float16"), ("stablelm-parallel", "float32"), ("phimoe-longrope", "float32")]
+CASES = [(name, "bfloat16") for name in TINY] + OTHER_TYPES
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -97,7 +97,7 @@ def test_no_schedule_moves_a_bit(name, dtype):
             kv_cache_tokens=cache_tokens,
             enable_prefix_caching=reuse,
         )
-        for _ in ("cold", "warm"):
+        for _ in range(2 if reuse else 1):  # the second finds the cache warm
             results = run_with_random_arrivals(llm, list(map(llm.request, prompts, params)), chance)
             assert results == expected  # digests and prompt logprobs included
         preemptions, hits = preemptions + llm.engine.statistics.preemptions, hits + llm.engine.statistics.prefix_hits
