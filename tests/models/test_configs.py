@@ -86,7 +86,8 @@ def scaled(kind, **keys):
     return {"rope_scaling": {"rope_type": kind, **keys}}
 
 
-FACTORS = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6, "original_max_position_embeddings": 128}
+ORIGINAL, LISTS = {"original_max_position_embeddings": 128}, {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
+FACTORS = LISTS | ORIGINAL
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,14 @@ FACTORS = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6, "original_max_po
         ("llama-plain", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "key 'full_attention'"),
         ("gpt2-plain", {"rope_parameters": {"rope_theta": 9.0}}, "rope_parameters=.* is not implemented for gpt2"),
         ("qwen2-yarn", {"rope_parameters": {"rope_theta": 1e6}}, "rope_scaling would override the rope_theta"),
+        ("phi3-window", scaled("longrope", **FACTORS), "embeddings=128 must be both at the top level and in"),
+        ("phimoe-plain", ORIGINAL | scaled("longrope", **LISTS, short_mscale=1, long_mscale=1), "=128 must be both"),
+        ("llama-plain", {"rope_scaling": "yarn"}, "rope_scaling must be a JSON object, not 'yarn'"),
+        ("llama-plain", {"rms_norm_eps": -1e-5}, "norm_eps must be at least 0"),
+        ("granite-plain", {"position_embedding_type": "nope"}, "position_embedding_type='nope'"),
+        ("mistral-window", {"interleaved_sliding_window": [None, 16]}, "interleaved_sliding_window="),
+        ("mixtral-plain", {"norm_topk_prob": False}, "norm_topk_prob=False"),
+        ("phimoe-plain", {"router_jitter_noise": -0.1}, "jitter must be a finite number, at least 0"),
         ("mistral-window", {"sliding_window": 0}, "window must be positive"),
         ("mixtral-plain", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types="),
         ("mixtral-plain", {"num_experts_per_tok": 6}, "cannot route to 6 of 5"),
@@ -139,14 +148,14 @@ def test_what_is_not_implemented_is_refused_by_name(name, changes, message):
         {"sliding_window": 1024},
         {"sliding_window": 16, "use_sliding_window": False},
         {"layer_types": ["full_attention"] * 2, "quantization_config": None, "is_llama_config": True},
-        {"rope_scaling": None, "partial_rotary_factor": 1.0, "logit_scale": 1.0},
+        {"rope_scaling": None, "partial_rotary_factor": 1.0, "logit_scale": 1.0, "norm_topk_prob": False},
     ],
 )
 def test_options_that_change_nothing_are_accepted(changes):
     assert described(tiny_config("llama-plain", **changes)).spec == described(tiny_config("llama-plain")).spec
 
 
-YARN = {"factor": 8.0, "original_max_position_embeddings": 128}
+YARN = {"factor": 8.0, **ORIGINAL}
 
 
 @pytest.mark.parametrize(
@@ -158,6 +167,8 @@ YARN = {"factor": 8.0, "original_max_position_embeddings": 128}
         scaled("yarn", **YARN | {"factor": None}),
         scaled("longrope", **FACTORS, factor=3.0),
         scaled("longrope", **FACTORS, attention_factor=1.4),
+        ORIGINAL | scaled("longrope", **LISTS),  # as in Phi-3.5 converted to Llama's layout
+        ORIGINAL | scaled("yarn", factor=4.0, original_max_position_embeddings=256),
     ],
 )
 def test_rotary_options_agree_with_transformers(changes):
@@ -178,14 +189,8 @@ def test_scaling_added_to_a_config_lengthens_its_context_unless_it_is_dynamic(ki
 
 
 def test_mistral_with_layer_types_is_ministral():
-    from transformers import MinistralConfig, MinistralForCausalLM
-
-    ids, kinds = random_ids(0, 150), {"layer_types": ["full_attention", "sliding_attention"]}
-    mistral, options = tiny_oracle("mistral-window", **kinds), tiny_config("mistral-window", **kinds)
-    del options["model_type"]
-    ministral = MinistralForCausalLM(MinistralConfig(**options)).eval()
-    ministral.load_state_dict(mistral.state_dict())
-    np.testing.assert_allclose(load(save(mistral)).score(as_prompts(ids))[0], oracle_scores(ministral, ids), atol=3e-4)
+    config = tiny_config("ministral-mixed")
+    assert described(config | {"model_type": "mistral"}).spec == described(config).spec
 
 
 @pytest.mark.parametrize("model", PUBLISHED)

@@ -9,6 +9,7 @@ from samebits.checkpoints.source import Checkpoint
 from samebits.errors import CheckpointError, SamebitsError, check_integer, first_line
 from samebits.models.families import families
 from samebits.models.family import Config, Family
+from samebits.models.rotary import check_nothing_dropped
 from samebits.spec import ModelSpec
 
 MAX_LAYERS, MAX_EXPERTS = 1024, 2**17
@@ -28,6 +29,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "scale_depth", "no_rope_layers"], ()),
     **dict.fromkeys(["attention_chunk_size", "dual_chunk_attention_config", "per_layer_config"], ({},)),
     **dict.fromkeys(["rope_scaling", "rope_parameters", "sliding_window", "layer_types"], ()),
+    **dict.fromkeys(["interleaved_sliding_window", "sliding_window_pattern"], ()),
+    "position_embedding_type": ("rope", "rotary", "absolute"),
+    "norm_topk_prob": (True,),
     "is_causal": (True,),
     "scoring_func": ("softmax",),
 }
@@ -66,8 +70,8 @@ def describe(checkpoint: Checkpoint) -> Description:
         config = family.config(raw)
         spec = family.spec(watched := _Watched(config))
         _check_sizes(spec)
-        _check_one_rotary_spelling(raw, config)
         _check_unread(raw, watched.options_read, spec)
+        check_nothing_dropped(raw, config)
         end_ids = _ids(config.eos_token_id) | _ids(checkpoint.generation_config.get("eos_token_id"))
     except SamebitsError as error:
         raise CheckpointError(f"{checkpoint.name}: {error}") from None
@@ -85,16 +89,12 @@ def _check_raw(raw: Mapping[str, Any], family: Family) -> None:
             raise CheckpointError(f"quantised checkpoints are not implemented ({option}={raw[option]!r:.80})")
     for option, implemented in family.fixed.items():
         _refuse_unless(raw, option, (implemented,))
+    for option in ("rope_scaling", "rope_parameters"):
+        if not isinstance(raw.get(option) or {}, Mapping):
+            raise CheckpointError(f"{option} must be a JSON object, not {raw[option]!r:.80}")
     for option in ("num_hidden_layers", "n_layer"):  # before anything makes a list this long
         if option in raw:
             check_integer(option, raw[option], 1, MAX_LAYERS)
-
-
-def _check_one_rotary_spelling(raw: Mapping[str, Any], config: Config) -> None:
-    """Given both, `transformers` drops rope_parameters. Scaling added to a newly saved config would lose its theta."""
-    for key, value in (raw.get("rope_parameters") or {}).items() if raw.get("rope_scaling") else ():
-        if value not in ("default", config.rope_parameters.get(key)):
-            raise CheckpointError(f"rope_scaling would override the {key} of rope_parameters; merge it into that")
 
 
 def _check_unread(raw: Mapping[str, Any], read: Collection[str], spec: ModelSpec) -> None:
@@ -104,6 +104,8 @@ def _check_unread(raw: Mapping[str, Any], read: Collection[str], spec: ModelSpec
         harmless.add("sliding_window")
     if raw.get("layer_types") == ["sliding_attention" if one.window else "full_attention" for one in spec.layers]:
         harmless.add("layer_types")
+    if not any(one.router for one in spec.layers):
+        harmless.add("norm_topk_prob")
     for option, role in {"attention_bias": "q", "mlp_bias": "down", "lm_head_bias": "head"}.items():
         if role in spec.biases:
             harmless.add(option)
@@ -135,6 +137,8 @@ def _check_sizes(spec: ModelSpec) -> None:
             raise CheckpointError(f"the sliding window must be positive, not {layer.window}")
         if layer.router and not 0 < layer.router.top_k <= layer.router.experts <= 65536:
             raise CheckpointError(f"cannot route to {layer.router.top_k} of {layer.router.experts} experts")
+        if layer.router and not 0 <= layer.router.margin < math.inf:
+            raise CheckpointError("the router's jitter must be a finite number, at least 0")
         if layer.shared_size:
             sizes["the shared expert's size"] = layer.shared_size
     if (experts := sum(layer.router.experts for layer in spec.layers if layer.router)) > MAX_EXPERTS:
@@ -147,3 +151,5 @@ def _check_sizes(spec: ModelSpec) -> None:
     for name in ("attention_scale", "norm_eps", "embedding_scale", "residual_scale", "logit_scale"):
         if not isinstance(value := getattr(spec, name), int | float) or not math.isfinite(value):
             raise CheckpointError(f"{name} must be a finite number, not {value}")
+    if spec.norm_eps < 0:
+        raise CheckpointError(f"norm_eps must be at least 0, not {spec.norm_eps}")

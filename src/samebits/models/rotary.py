@@ -11,6 +11,7 @@ from samebits.spec import Rotary, Waves
 
 _ORIGINAL = "original_max_position_embeddings"
 _SHARED_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL)
+_FROM_ORIGINAL = ("llama3", "yarn", "longrope")  # the types whose waves depend on the context before scaling
 _MAX_WIDTH = 4096
 
 
@@ -24,6 +25,7 @@ class _Options:
             raise CheckpointError(
                 f"the rope_scaling type {self.kind!r:.80} is not implemented; the choices are {', '.join(_SCHEMES)}"
             )
+        self._outer_original = getattr(config, _ORIGINAL, None) if self.kind in _FROM_ORIGINAL else None
         if unknown := self.values.keys() - {*_SHARED_KEYS, *_SCHEMES[self.kind].keys.split()}:
             raise CheckpointError(f"the rope_scaling key {min(unknown)!r:.80} is not implemented for {self.kind}")
 
@@ -34,8 +36,8 @@ class _Options:
 
     @property
     def original(self) -> int:
-        """The context before scaling."""
-        value = self.values.get(_ORIGINAL, self.length)
+        """The context before scaling. As in `transformers`, a top-level key wins, in every family."""
+        value = self.values.get(_ORIGINAL, self.length) if self._outer_original is None else self._outer_original
         check_integer(_ORIGINAL, value, 2)
         return value
 
@@ -61,6 +63,19 @@ def context_length(config: Config) -> int:
     options = _Options(config)
     stretched = options.original * options.factor if options.kind in ("linear", "yarn") else 0
     return max(options.length, int(stretched))
+
+
+def check_nothing_dropped(raw: Mapping[str, Any], config: Config) -> None:
+    """Refuses a config of which `transformers` would silently replace a rotary option by a default."""
+    older, newer = raw.get("rope_scaling") or {}, raw.get("rope_parameters") or {}
+    for key, value in newer.items() if older else ():  # scaling added to a newly saved config would lose its theta
+        if value not in ("default", config.rope_parameters.get(key)):
+            raise CheckpointError(f"rope_scaling would override the {key} of rope_parameters; merge it into that")
+    stated = [part[_ORIGINAL] for part in (raw, older, newer) if part.get(_ORIGINAL) is not None]
+    if (older or newer) and stated:  # phi3 reads it only at the top level, and phimoe only inside
+        options = _Options(config)
+        if options.kind in _FROM_ORIGINAL and options.original not in stated:
+            raise CheckpointError(f"{_ORIGINAL}={stated[0]!r:.80} must be both at the top level and in rope_scaling")
 
 
 def scaling_in_words(config: Config) -> str:
