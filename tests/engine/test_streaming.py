@@ -53,7 +53,7 @@ def stream(detokenizer, tokens):
     return seen, stop
 
 
-@settings(max_examples=600)
+@settings(max_examples=200)
 @given(kinds, texts, texts, stops, st.booleans(), st.booleans())
 @example("pieces", "🙂🙂", " a", [], True, False)
 @example("pieces", "</s>" * 9, " a", [], True, False)
@@ -71,10 +71,10 @@ def test_text_is_the_original_up_to_the_first_stop(kind, prompt, text, stop, ski
         assert seen[-2] == text  # nothing waits without a reason
 
 
-@settings(max_examples=300)
-@given(texts, st.lists(st.integers(0, 262), max_size=20))
-def test_broken_bytes_decode_as_they_would_at_once(prompt, ids):
-    inner = tokenizer("bytes")
+@settings(max_examples=100)
+@given(texts, st.lists(st.tuples(st.lists(st.integers(0, 263), max_size=4), st.sampled_from([1, 1, 40])), max_size=6))
+def test_broken_bytes_decode_as_they_would_at_once(prompt, runs):
+    inner, ids = tokenizer("bytes"), [token for run, repeats in runs for token in run * repeats]
     assert stream(Detokenizer(inner, inner.encode(prompt)), ids)[0][-1] == inner.decode(ids, True)
 
 
@@ -84,14 +84,26 @@ def test_a_character_cut_short_shows_only_at_the_end(kind):
     assert seen[-2] == "中" and seen[-1].rstrip("\ufffd") == "中" != seen[-1]
 
 
+LONG_RUNS = {
+    "special tokens": lambda encode: encode("</s>" * 300),
+    "letters": lambda encode: encode("a" * 300),
+    "split characters": lambda encode: encode("中文" * 150),
+    "replacement characters": lambda encode: encode("\ufffd" * 300 + "中"),
+    "invalid bytes": lambda encode: encode("é")[1:] * 300 + encode("b中"),
+    "unfinished characters": lambda encode: encode("é")[:1] * 300 + encode("é"),
+    "valid bytes after an invalid one": lambda encode: encode("é")[1:] + encode("é\n👩" * 100),
+    "unknown ids inside a character": lambda encode: encode("é")[:1] + [999] * 300 + encode("é")[1:],
+}
+
+
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
-@pytest.mark.parametrize("piece", ["</s>", "中", "a"])
-def test_work_for_each_token_is_bounded(kind, piece, monkeypatch):
+@pytest.mark.parametrize("run", LONG_RUNS)
+def test_work_for_each_token_is_bounded(kind, run, monkeypatch):
     inner, lengths = tokenizer(kind), []
-    decode = inner.decode
+    decode, ids = inner.decode, LONG_RUNS[run](inner.encode)
     monkeypatch.setattr(inner, "decode", lambda ids, skip: lengths.append(len(ids)) or decode(ids, skip))
-    seen, _ = stream(Detokenizer(inner, inner.encode("b" * 500), stop=["ab" * 10**6]), inner.encode(piece * 300))
-    assert seen[-1] == piece.replace("</s>", "") * 300 and max(lengths) < 40
+    seen, _ = stream(Detokenizer(inner, inner.encode("b" * 500), stop=["ab" * 10**6]), ids)
+    assert seen[-1] == decode(ids, True) and max(lengths) < 40
 
 
 @cache

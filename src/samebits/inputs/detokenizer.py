@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from samebits.inputs.text import Tokenizer
 
 _BROKEN = "\ufffd"
+_MOST_WAITING = 3  # the bytes of an unfinished character, each of which may show as _BROKEN
+_WINDOW_END = 16  # tokens kept at each end of a long window
 
 
 class Detokenizer:
     """A token's text depends on what precedes it: a first space may be dropped, and a character may span tokens.
 
     So it decodes a window: one token whose text is out already, then those that wait for the rest of a character.
+    Where no token ends on a whole character, the window loses its middle: its start decides whether a run of bytes is
+    valid, and UTF-8 finds its place again within a character.
     """
 
     def __init__(
@@ -27,6 +31,7 @@ class Detokenizer:
         self._closed = False
         self._window: list[int] = []
         self._given = 0  # characters of the window that are out
+        self._waiting = 0  # characters of the window that are not
         self._stable = 0  # characters of the text that cannot start a stop string
         if any(self._decode([token]) for token in reversed(prompt)):
             self._start_after(prompt[-1], self._decode(prompt[-1:]))
@@ -48,10 +53,17 @@ class Detokenizer:
             return None
         self._window.append(token)
         decoded = self._decode(self._window)
-        new = decoded.rstrip(_BROKEN)[self._given :]
-        self._given += len(new)
-        if not decoded.endswith(_BROKEN):
+        # Text that shrinks has had its bytes joined into a character, even if that is _BROKEN itself.
+        if not decoded.endswith(_BROKEN) or len(decoded) < self._given + self._waiting:
+            new, self._waiting = decoded[self._given :], 0
             self._start_after(token, alone)
+        else:
+            new = decoded[self._given : max(len(decoded.rstrip(_BROKEN)), len(decoded) - _MOST_WAITING)]
+            self._waiting = len(decoded) - self._given - len(new)
+            if not alone:  # an id that the tokenizer lacks
+                self._window.pop()
+            del self._window[_WINDOW_END:-_WINDOW_END]
+            self._given = len(self._decode(self._window)) - self._waiting
         self.text += new
         return self._cut_at_stop(len(new)) if may_stop else None
 
