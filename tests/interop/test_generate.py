@@ -85,6 +85,7 @@ OPTIONS = [
         "sequence_bias": [[[END], 9.0]],
     },
     {"stopping_criteria": [hf.MaxLengthCriteria(72)], "eos_token_id": ENDS},
+    {"stopping_criteria": [hf.EosTokenCriteria(ENDS)], "max_new_tokens": 12, "min_new_tokens": 11},
 ]
 
 
@@ -93,7 +94,9 @@ OPTIONS = [
 def test_each_row_gets_what_transformers_gives_it_alone(models, options, beams):
     model, oracle = models
     options = {**options, "num_beams": beams, "pad_token_id": PAD}
-    if beams > 1 and "stopping_criteria" in options:  # transformers sizes its beams by max_length
+    if (
+        beams > 1 and "stopping_criteria" in options and "max_new_tokens" not in options
+    ):  # transformers sizes its beams by max_length
         options["max_length"] = 72
     expected = one_by_one(oracle, PROMPTS, **options)
     assert new_tokens(model, PROMPTS, **options) == expected
@@ -347,6 +350,12 @@ def test_an_error_in_the_callers_code_reaches_the_caller_and_frees_the_pages(mod
             "prompt 1: the prompt has the token id 203",
         ),
         ({"input_ids": [[5]]}, "input_ids must be"),
+        ({"generation_config": {"max_new_tokens": 2}}, "generation_config must be"),
+        ({"logits_processor": unchanged}, "logits_processor must be a list"),
+        ({"stopping_criteria": ["\n"]}, "stopping_criteria must be a list"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"bad_words_ids": [[203]]}, "NoBadWords"),
+        ({"forced_eos_token_id": 203, "max_new_tokens": 1}, "ForcedEOS"),
         ({"attention_mask": torch.ones(4, 3)}, "attention_mask"),
         ({"attention_mask": torch.zeros(4, 70)}, "prompt 0 is empty"),
         ({"logits_processor": [lambda _, scores: scores * torch.nan]}, "no valid scores"),
@@ -367,9 +376,29 @@ def test_a_row_that_outgrows_the_context_is_an_error(options):
         new_tokens(model, PROMPTS, max_new_tokens=3, min_new_tokens=3, **options)
 
 
-def test_options_that_rest_on_torchs_arithmetic_say_so(model):
-    with pytest.warns(UserWarning, match="TypicalLogitsWarper will run in torch"):
-        new_tokens(model, PROMPTS, do_sample=True, typical_p=0.5, max_new_tokens=1)
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"typical_p": 0.5}, "Typical"),
+        ({"top_p": 0.7, "min_p": 0.1}, "MinP"),
+        ({"logits_processor": [hf.TopPLogitsWarper(0.7)]}, "TopP"),
+        ({"watermarking_config": hf.WatermarkingConfig(context_width=2)}, "Watermark"),
+    ],
+)
+def test_options_that_rest_on_torchs_arithmetic_say_so_and_ignore_batch_mates(model, options, name):
+    def scores(prompts):
+        torch.manual_seed(0)
+        with pytest.warns(UserWarning, match=f"{name}Logits.* will run in torch"):
+            result = model.generate(**batch(model, prompts), do_sample=True, max_new_tokens=3, **RECORDED, **options)
+        return torch.stack(result.scores)[:, -1]
+
+    assert_same_tensor_bits(scores(PROMPTS), scores(PROMPTS[-1:]))
+
+
+def test_a_positional_streamer_is_ended(model):
+    streamer, config = Recorder(), hf.GenerationConfig(max_new_tokens=1)
+    model.generate(batch(model, PROMPTS[:1])["input_ids"], config, *[None] * 5, streamer)
+    assert [kind for kind, _ in streamer.seen] == ["put", "put", "end"]
 
 
 def test_unpatch_restores_the_model_and_copies_stay_patched():

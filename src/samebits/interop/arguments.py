@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria
+from transformers import EosTokenCriteria, GenerationConfig, GenerationMixin, MaxLengthCriteria
 
 from samebits.errors import RequestError, check_integer, check_names, first_line
 
@@ -45,6 +45,12 @@ class Call:
     def pad_id(self) -> int | None:
         return None if self.config._pad_token_tensor is None else int(self.config._pad_token_tensor)
 
+    @property
+    def has_own_end_ids(self) -> bool:
+        """Whether a criterion changed the end ids. A least length still holds back only those of the config."""
+        configured = self.config._eos_token_tensor
+        return self.end_ids != ([] if configured is None else configured.flatten().tolist())
+
     def wants(self, output: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{output}"))
 
@@ -52,13 +58,23 @@ class Call:
         return self.aligned_ids[row, : self.aligned_ids.shape[1] - len(self.prompts[row])]
 
 
-def parse_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    given = _SIGNATURE.bind(model, *args, **kwargs).arguments
-    given = {**given.pop("kwargs", {}), **given}
+def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `generate`, with the positional ones under their names."""
+    given = _SIGNATURE.bind(None, *args, **kwargs).arguments
     del given["self"]
+    return {**given.pop("kwargs", {}), **given}
+
+
+def parse_call(model: Any, arguments: Mapping[str, Any]) -> Call:
+    given = dict(arguments)
     ours = {name: given.pop(name, None) for name in _OURS}
     inputs, input_ids, mask = (given.pop(name, None) for name in ("inputs", "input_ids", "attention_mask"))
     passed_config = given.pop("generation_config", None)
+    if not isinstance(passed_config, GenerationConfig | None):
+        raise RequestError(f"generation_config must be a GenerationConfig, not {type(passed_config).__name__}")
+    for name in ("logits_processor", "stopping_criteria"):
+        if not isinstance(ours[name], list | tuple | None) or not all(map(callable, ours[name] or ())):
+            raise RequestError(f"{name} must be a list of callables")
     configs = [config for config in (passed_config, model.generation_config) if config is not None]
     has_max_length = given.get("max_length") is not None or any(config.max_length is not None for config in configs)
     try:
@@ -70,7 +86,10 @@ def parse_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ca
     if inputs is not None and input_ids is not None:
         raise RequestError("pass inputs or input_ids, not both")
     input_ids = _checked_ids(inputs if input_ids is None else input_ids, config.bos_token_id, model.device)
-    model._prepare_special_tokens(config, mask is not None or len(input_ids) == 1, device="cpu")
+    try:
+        model._prepare_special_tokens(config, mask is not None or len(input_ids) == 1, device="cpu")
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise RequestError(f"bos_token_id, eos_token_id and pad_token_id must be ids: {first_line(error)}") from None
     if mask is None:
         mask = model._prepare_attention_mask_for_generation(input_ids.cpu(), config, {})
     elif not isinstance(mask, torch.Tensor) or mask.shape != input_ids.shape:

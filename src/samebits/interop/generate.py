@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samebits.errors import CheckpointError, RequestError
-from samebits.interop.arguments import parse_call
+from samebits.interop.arguments import by_name, parse_call
 from samebits.interop.beam_decoding import search
 from samebits.interop.decoding import decode
 from samebits.interop.live_model import LiveModel
@@ -28,17 +28,18 @@ class PatchedGenerate:
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(args, kwargs)
         try:
-            return self._generate(kwargs.pop(_ADAPTER_NAMES, None), args, kwargs)
+            return self._generate(arguments.pop(_ADAPTER_NAMES, None), arguments)
         finally:  # also after an error, or a thread that reads the streamer would wait for ever
-            if (streamer := kwargs.get("streamer")) is not None:
+            if (streamer := arguments.get("streamer")) is not None:
                 streamer.end()
 
-    def _generate(self, adapter_names: Any, args: Any, kwargs: Any) -> Any:
+    def _generate(self, adapter_names: Any, arguments: Mapping[str, Any]) -> Any:
         model = self._model
         if hasattr(owner := getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config"):
             PeftGenerate.check(owner)  # prompt learning shows nowhere else
-        call = parse_call(model, args, kwargs)
+        call = parse_call(model, arguments)
         count = len(call.prompts) // call.copies
         kinds = list(map(type, adapter_names)) if isinstance(adapter_names, list | tuple) else None
         if adapter_names is not None and kinds != [str] * count:

@@ -40,6 +40,8 @@ _NOT_PORTABLE = {  # they use torch's sums, libm or torch's random numbers
     hf.WatermarkLogitsProcessor,
     hf.SynthIDTextWatermarkLogitsProcessor,
 }
+# Of the caller's objects, those that get one row at a time. The others count from the padded width, or keep state.
+_BY_ROW = (_READ_HISTORY | _NOT_PORTABLE) - {hf.ExponentialDecayLengthPenalty, hf.SynthIDTextWatermarkLogitsProcessor}
 
 
 class Processors:
@@ -68,11 +70,12 @@ class Processors:
 
         in_engine = {hf.MinLengthLogitsProcessor, *([_PENALTY] if self._width == 1 else [])}
         self.needs_logits = bool(set(kinds[:split]) - in_engine) or call.wants("scores") or call.wants("logits")
+        self.needs_logits |= call.has_own_end_ids and any(call.fewest_tokens)
         self.needs_lockstep = self.needs_logits or bool(self._criteria) or call.streamer is not None
-        if names := [kind.__name__ for kind in kinds[:split] if kind and kind in _NOT_PORTABLE]:
+        if names := [type(stage[0]).__name__ for stage in self._deciding if type(stage[0]) in _NOT_PORTABLE]:
             warnings.warn(
                 f"{', '.join(names)} will run in torch: the result does not depend on the batch, "
-                "but may differ between machines",
+                "but may differ between machines, versions of torch and numbers of threads",
                 stacklevel=2,
             )
 
@@ -108,7 +111,7 @@ class Processors:
             first, is_callers = stage[0], id(stage[0]) in self._callers
             device = self._call.input_ids.device if is_callers else "cpu"
             ids, scores = ids.to(device), scores.to(device)
-            if is_callers and (type(first) not in _READ_HISTORY or getattr(first, "prompt_ignore_length", None)):
+            if is_callers and (type(first) not in _BY_ROW or getattr(first, "prompt_ignore_length", None)):
                 result = first(ids, scores)
                 if not isinstance(result, torch.Tensor) or result.shape != scores.shape:
                     raise RequestError(f"{type(first).__name__} must return scores of the shape {list(scores.shape)}")
@@ -116,7 +119,10 @@ class Processors:
                 continue
             for row in rows:
                 lines = slice(row * self._width, (row + 1) * self._width)
-                scores[lines] = stage[row](ids[lines, len(self._call.padding(row)) :], scores[lines])
+                try:
+                    scores[lines] = stage[row](ids[lines, len(self._call.padding(row)) :], scores[lines])
+                except (ValueError, IndexError) as error:  # such as an id outside the vocabulary
+                    raise RequestError(f"{type(first).__name__}: {first_line(error)}") from None
         return scores.cpu()
 
 
