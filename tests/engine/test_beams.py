@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from samebits import BeamSearchParams, SamebitsError, SamplingParams
@@ -13,6 +13,8 @@ from samebits.engine.beams import BeamHooks
 from tests.support import DENSE, as_prompts, assert_same_bits, digests, load, random_ids, save, tiny_oracle
 
 VOCAB = 23  # so few tokens that beams often end early
+PROMPTS = as_prompts(*(random_ids(seed, length, VOCAB) for seed, length in enumerate([5, 60, 64, 121, 5])))
+WIDE, SAMPLED = BeamSearchParams(9, 10, stop_token_ids=[3]), SamplingParams(seed=1, max_tokens=20)
 
 
 @cache
@@ -54,7 +56,6 @@ def bits(results):
     return [[(s.completion.digest, s.score, s.beam_indices) for s in result.sequences] for result in results]
 
 
-@settings(max_examples=60)
 @given(
     st.sampled_from(["llama-plain", "granitemoe-plain"]),
     st.integers(0, 999),
@@ -102,6 +103,12 @@ def test_hooks_act_as_logits_processors_and_stopping_criteria():
     np.testing.assert_allclose(seen, torch.stack(expected.scores), atol=1e-4)
 
 
+@cache
+def bits_alone():
+    llm = models("granitemoe-plain")[2]
+    return bits(llm.beam_search(prompt, WIDE)[0] for prompt in PROMPTS), digests(llm, PROMPTS, SAMPLED)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -114,14 +121,10 @@ def test_hooks_act_as_logits_processors_and_stopping_criteria():
     ids=str,
 )
 def test_bits_do_not_depend_on_the_schedule(options):
-    _, folder, alone = models("granitemoe-plain")
-    prompts = as_prompts(*(random_ids(seed, length, VOCAB) for seed, length in enumerate([5, 60, 64, 121, 5])))
-    params, sampled = BeamSearchParams(9, 10, stop_token_ids=[3]), SamplingParams(seed=1, max_tokens=20)
-    llm = load(folder, **options)
-    requests = [llm.request(prompt, sampled) for prompt in prompts]
-    results = list(llm.run(job for request in requests for job in (llm.beam_job(request, params), request)))
-    assert bits(results[::2]) == bits(alone.beam_search(prompt, params)[0] for prompt in prompts)
-    assert [result.outputs[0].digest for result in results[1::2]] == digests(alone, prompts, sampled)
+    llm = load(models("granitemoe-plain")[1], **options)
+    requests = [llm.request(prompt, SAMPLED) for prompt in PROMPTS]
+    results = list(llm.run(job for request in requests for job in (llm.beam_job(request, WIDE), request)))
+    assert (bits(results[::2]), [result.outputs[0].digest for result in results[1::2]]) == bits_alone()
     assert llm.engine.statistics.preemptions or "kv_cache_tokens" not in options
     assert llm.engine.pool.held == 0
 

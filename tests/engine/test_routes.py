@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import TINY, as_prompts, digests, greedy, load, random_ids, tiny_folder, tiny_oracle
+from tests.support import TINY, as_prompts, digests, greedy, load, random_ids, tiny_config, tiny_folder, tiny_oracle
 
 MOE = "granitemoe-plain"
 
@@ -25,14 +25,15 @@ def test_agrees_with_transformers():
     assert result.outputs[0].routed_experts.tolist() == torch.stack(logits, 1).topk(3).indices.tolist()
 
 
-@pytest.mark.parametrize("name", TINY)
+def test_a_dense_model_has_none():
+    [result] = load(tiny_folder("llama-plain")).generate(as_prompts([1, 2]), greedy(1, return_routed_experts=True))
+    assert result.outputs[0].routed_experts is None
+
+
+@pytest.mark.parametrize("name", [name for name in TINY if any("expert" in key for key in tiny_config(name))])
 def test_the_cache_and_the_schedule_do_not_matter(name):
     cold, stem = load(tiny_folder(name), enable_prefix_caching=False), random_ids(1, 200)
     prompts = [stem[:length] + random_ids(length, 5) for length in (185, 150, 100, 128, 59, 185)]
-    if not cold.context.has_experts:
-        [result] = cold.generate(as_prompts(stem), greedy(1, return_routed_experts=True), use_tqdm=False)
-        assert result.outputs[0].routed_experts is None
-        return
     llm = load(tiny_folder(name), kv_cache_tokens=320, max_num_batched_tokens=50)
     plain = digests(llm, as_prompts(*prompts), greedy(9))  # pages without routes
     expected, _ = routes(cold, prompts)
