@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from samebits import SamebitsError
 from samebits.checkpoints import open_checkpoint
@@ -85,9 +86,21 @@ def test_a_tower_from_its_own_folder_and_a_converted_copy_are_the_same_model(tmp
     assert load(apart).fingerprint == load(tmp_path / "whole").fingerprint == load(folder("phi")).fingerprint
 
 
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_a_named_tower_may_have_a_text_half_and_more_layers_than_the_decoder(kind):
+    oracle = MoeLlava("stablelm", kind, tower_options={"num_hidden_layers": 5})
+    text = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=oracle.tower.config.to_dict())
+    whole, saved = transformers.AutoModel.from_config(config), oracle.save(with_tower=False)
+    whole.vision_model = getattr(oracle.tower, "vision_model", oracle.tower)
+    whole.save_pretrained(saved / "tower")
+    assert_agrees(oracle, load(saved))
+
+
 @pytest.mark.parametrize("kind", [*MOE_KINDS, "llava"])
 def test_inspect_describes_it(kind):
-    assert "llava" in summarise(open_checkpoint(folder(kind)))["family"]
+    facts = dict(summarise(open_checkpoint(folder(kind)), check_files=True))
+    assert facts["pictures"] == "81 tokens each, from 47 x 47 pixels and 2 layers of a CLIP tower"
 
 
 @pytest.mark.slow

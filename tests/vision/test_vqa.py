@@ -87,6 +87,7 @@ def test_beams():
     assert read("answers.jsonl")[0]["text"] == expected.strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [[], ["--second-expert", "sample", "--seed", 5, "--temperature", 0.2]])
 def test_runs_order_batch_size_and_chunks_give_the_same_answers_and_routes(sampling):
     vqa(*sampling, "--trace", "trace.jsonl")
@@ -163,6 +164,13 @@ def test_gqa_scoring():
         samebits("gqa", "a.jsonl", "--gold", "gold.json")
 
 
+def test_a_gold_answer_that_nothing_can_match_is_reported(caplog):
+    write_gold({"1": "red", "2": "Red."})
+    vqa_files.read_gold(Path("gold.json"))
+    assert "1 answers, first question '2', can match no prediction" in caplog.text
+
+
+@pytest.mark.slow
 def test_seeds_give_the_mean_and_spread_of_single_runs():
     vqa("--second-expert", "sample", "--seed", 7, "--predictions", "p.json", answers="first.jsonl")
     write_gold({one["questionId"]: one["prediction"] for one in json.loads(Path("p.json").read_text())})

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import reprlib
 from collections import Counter
@@ -13,8 +14,11 @@ from typing import IO, Any
 
 from samebits import files
 from samebits.errors import RequestError, check_integer, first_line
+from samebits.evaluation.gqa import prediction
 
 _MAX_GOLD_BYTES = 2 << 30
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,14 @@ def read_gold(path: Path) -> dict[str, tuple[str, bool]]:
                 raise RequestError(f"{path}: question {name!r:.40} needs answer, isBalanced and types.structural")
     if not gold:
         raise RequestError(f"{path} has no balanced questions")
+    if odd := [name for name, (answer, _) in gold.items() if answer != prediction(answer.strip())]:
+        logger.warning(
+            "%s: %d answers, first question %r, can match no prediction, which is in lower case "
+            "and has no final period or outer spaces.",
+            path,
+            len(odd),
+            odd[0],
+        )
     return gold
 
 

@@ -4,7 +4,6 @@ import hashlib
 import io
 import os
 import reprlib
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some of Pillo
 
 def check_present(paths: Iterable[Path]) -> None:
     """List the missing pictures, before any work is spent on the others."""
-    if missing := [str(path) for path in dict.fromkeys(paths) if not path.expanduser().is_file()]:
+    if missing := [str(path) for path in dict.fromkeys(paths) if not path.is_file()]:
         count = "1 picture is" if len(missing) == 1 else f"{len(missing):,} pictures are"
         more = f", and {len(missing) - _MOST_LISTED:,} more" if len(missing) > _MOST_LISTED else ""
         raise RequestError(f"{count} missing: {', '.join(missing[:_MOST_LISTED])}{more}")
@@ -41,13 +40,11 @@ def prepare_image(source: Any, framing: Framing) -> Image:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     what = f"the picture {name}".rstrip()
     try:
-        with warnings.catch_warnings(action="ignore"):  # of sizes that are refused here, and of dropped transparency
-            if isinstance(source, pillow.Image):
-                pixels = _frame(pillow, source, framing)
-            else:
-                file = io.BytesIO(source) if isinstance(source, bytes) else Path(name).expanduser()
-                with pillow.open(file, formats=_FORMATS) as picture:
-                    pixels = _frame(pillow, picture, framing)
+        if isinstance(source, pillow.Image):
+            pixels = _frame(pillow, source, framing)
+        else:
+            with pillow.open(io.BytesIO(source) if isinstance(source, bytes) else name, formats=_FORMATS) as picture:
+                pixels = _frame(pillow, picture, framing)
     except SamebitsError as error:
         raise RequestError(f"{what} {error}") from None
     except pillow.DecompressionBombError:
@@ -86,4 +83,6 @@ def _as_rgb(pillow: Any, picture: Any) -> Any:
         picture = pillow.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     elif picture.mode in ("I", "F"):
         raise RequestError("has 32-bit pixels, whose range is not known: save it with 8 or 16 bits")
+    elif picture.mode == "P":  # the same colours, without Pillow's warning that transparency is lost
+        picture = picture.convert("RGBA")
     return picture.convert("RGB")

@@ -15,7 +15,7 @@ from samebits.models.description import Description, describe
 from samebits.models.manifest import manifest, parameter_count
 from samebits.models.rotary import scaling_in_words
 from samebits.models.weights import find_weights
-from samebits.spec import Layer, ModelSpec, Rotary
+from samebits.spec import Layer, ModelSpec, Rotary, Vision
 from samebits.tensors import BFLOAT16, FLOAT32, WEIGHT_TYPES
 
 
@@ -56,6 +56,7 @@ def _model_facts(description: Description, stated: np.dtype | None) -> dict[str,
         "experts": _by_layer([_experts(one) for one in layers]),
         "context": f"{spec.max_length:,} tokens",
         "window": _by_layer([f"{one.window:,} tokens" if one.window else None for one in layers]),
+        **({"pictures": _pictures(spec.vision)} if spec.vision else {}),
         "positions": positions,
         "scaling": scaling,
         "end ids": ", ".join(map(str, sorted(description.end_ids))) or "none",
@@ -70,6 +71,11 @@ def _active_parameters(spec: ModelSpec) -> int:
     top_k = {index: layer.router.top_k for index, layer in enumerate(spec.layers) if layer.router}
     shapes = manifest(spec).items()
     return sum(math.prod(shape) for key, shape in shapes if key.expert is None or key.expert < top_k[key.layer or 0])
+
+
+def _pictures(vision: Vision) -> str:
+    tower = f"{vision.depth} layers of a {'CLIP' if vision.class_token else 'SigLIP'} tower"
+    return f"{vision.rows} tokens each, from {vision.framing.size} x {vision.framing.size} pixels and {tower}"
 
 
 def _experts(layer: Layer) -> str | None:
