@@ -11,17 +11,19 @@ import torch
 
 from benchmarks import gpu_matmul, gpu_models
 
-SUITES = {  # by SAMEBITS_TEST_BACKEND
-    "cuda": ["tests"],
-    "portable": ["tests/ops", "tests/test_pinned.py"],
-}
+_QUICK = ["-m", "not slow"]
+SUITES = [  # SAMEBITS_TEST_BACKEND, and pytest's arguments
+    ("cuda", ["tests/models/test_families.py"]),
+    ("cuda", [*_QUICK, *(f"tests/{part}" for part in ("ops", "models", "engine", "interop", "fairseq", "vision"))]),
+    ("portable", [*_QUICK, "tests/ops", "tests/test_pinned.py"]),
+]
 
 
 def run_checks():
     workers, passed = str(min(16, os.cpu_count())), True
-    for backend, paths in SUITES.items():
+    for backend, arguments in SUITES:
         environment = {**os.environ, "SAMEBITS_TEST_BACKEND": backend, "SAMEBITS_TEST_EXAMPLES": "8"}
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", workers, "-m", "not slow", *paths]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", workers, *arguments]
         passed &= subprocess.run(command, env=environment).returncode == 0
     return passed
 
