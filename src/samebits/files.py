@@ -10,18 +10,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from samebits.errors import RequestError
+from samebits.errors import CheckpointError, RequestError
 
 MAX_LINE_CHARACTERS = 64_000_000
 
 
 @contextmanager
 def at_line(path: Path, number: int) -> Iterator[None]:
-    """Put the place into any RequestError."""
+    """Put the place into any error of the request or of its adapter."""
     try:
         yield
-    except RequestError as error:
-        raise RequestError(f"{path}, line {number}: {error}") from None
+    except (RequestError, CheckpointError) as error:
+        raise type(error)(f"{path}, line {number}: {error}") from None
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -228,6 +228,7 @@ class DefaultSeed:
         if self._seed is None or params.seed is not None or not params.uses_seed:
             return request
         key = prompt_hash(with_image_content(request.prompt_token_ids, request.images))
+        key += request.adapter.digest.encode() if request.adapter else b""
         index = max(self._taken[key], params.sample_index)
         self._taken[key] = index + params.n
         return replace(request, params=replace(params, seed=self._seed, sample_index=index))

@@ -58,6 +58,7 @@ class Rotary:
     waves: Waves
     long_waves: Waves | None = None  # used at every position once the context is longer than `switch`
     switch: int | None = None
+    dynamic: bool = False  # dynamic NTK: the context ends where the waves would start to change
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,7 @@ def test_a_file_as_windows_saves_it(run, prompts, tmp_path):
         ({"prompt_token_ids": [-1]}, "token id -1, outside the vocabulary"),
         ({"prompt_token_ids": [1] * 1024}, "too long"),
         ({"prompt_token_ids": [1], "top_p": 2}, "top_p must be"),
+        ({"prompt_token_ids": [1], "lora": "no/such/adapter"}, "no/such/adapter"),
     ],
 )
 def test_a_bad_line_is_named_before_any_work_and_nothing_is_lost(run, tmp_path, line, cause):

@@ -1,14 +1,17 @@
+import dataclasses
 import datetime
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from samebits import SamebitsError
+from samebits import SamebitsError, SamplingParams
 from samebits.engine.runner import Runner
 from samebits.inputs.text import Tokenizer
+from samebits.request import DefaultSeed, Request
 from tests.support import DENSE, as_prompts, digests, greedy, load, random_ids, tiny_folder
 
 PROMPTS = as_prompts(*(random_ids(seed, 5 + 20 * seed) for seed in range(6)))
@@ -78,3 +81,23 @@ def test_a_chat_template_sees_a_fixed_date_unless_given_another():
     )
     expected = tokenizer.inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert tokenizer.render_chat(messages) == expected
+
+
+def test_a_stream_that_is_collected_in_the_middle_of_a_step_disturbs_nobody():
+    llm = load(tiny_folder("llama-plain"))
+    expected, run = digests(llm, PROMPTS, greedy(9)), Runner.run
+    next(stream := llm.stream(llm.request(PROMPTS[3], greedy(99))))
+    with mock.patch.object(Runner, "run", lambda runner, batch: stream.close() or run(runner, batch)):
+        assert digests(llm, PROMPTS, greedy(9)) == expected
+    assert llm.engine.pool.held == 0
+
+
+def test_copies_of_a_prompt_are_counted_for_each_adapter():
+    seed, plain = DefaultSeed(0), Request([1, 2], SamplingParams())
+    adapted = dataclasses.replace(plain, adapter=SimpleNamespace(digest="ab"))
+    assert [seed.apply(request).params.sample_index for request in (plain, adapted, plain)] == [0, 0, 1]
+
+
+def test_text_that_is_not_unicode_is_placed_within_its_message():
+    with pytest.raises(SamebitsError, match="message 1 is not valid Unicode at character 2"):
+        Tokenizer(mock.Mock()).render_chat([{"role": "user", "content": "a\ud800"}])

@@ -1,10 +1,12 @@
 import pytest
 
 from samebits import SamebitsError
+from samebits.evaluation.perplexity import perplexity
 from samebits.inputs.fairseq_dictionary import Dictionary
 from samebits.inputs.fairseq_text import LineCodec, load_tokenizer, standard_dictionary
 from tests import support
 from tests.evaluation.helpers import PROSE, write_dictionary
+from tests.support import as_prompts, assert_same_bits, load, tiny_folder
 
 TEXT = "Hello, wörld <unk> 文字!"
 
@@ -49,6 +51,15 @@ def test_a_word_model_reads_text_by_its_own_dictionary(tmp_path, caplog):
     assert load_tokenizer(tmp_path, {"vocab_size": 7, "add_bos_token": True}).encode("cat") == [0, 2, 5]
     assert load_tokenizer(tmp_path, {"vocab_size": 8}) is None
     assert "has 7 symbols, and the model has 8" in caplog.text
+
+
+def test_perplexity_leads_a_text_as_the_model_was_trained(tmp_path):
+    write_dictionary(tmp_path, ["the", "cat", "sat"])
+    llm = load(tiny_folder("llama-plain"))
+    llm.tokenizer = load_tokenizer(tmp_path, {"vocab_size": 7, "add_bos_token": True})
+    [scored] = perplexity(llm, "the cat sat").texts
+    assert scored.token_ids.tolist() == [4, 5, 6]
+    assert_same_bits(scored.logprobs, llm.score(as_prompts([0, 2, 4, 5, 6]))[0][1:])
 
 
 @pytest.mark.slow

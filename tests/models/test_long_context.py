@@ -130,9 +130,9 @@ def test_dynamic_scaling_is_refused_where_it_would_change_old_keys():
     np.testing.assert_allclose(scores, expected_scores("mixtral-window", ids[:1025]), atol=1e-3)
     [output] = generate(llm, [ids[:1020]], greedy(100))
     assert (len(output.token_ids), output.finish_reason) == (4, "length")
-    with pytest.raises(RequestError, match="1,026 tokens, and the context is 1,024"):
+    with pytest.raises(RequestError, match=r"1,026 tokens, and the context is 1,024.*dynamic NTK"):
         llm.score(as_prompts(ids))
-    with pytest.raises(RequestError, match="the model's context is 1,024"):
+    with pytest.raises(RequestError, match=r"the model's context is 1,024.*dynamic NTK"):
         load(tiny_folder("mixtral-window"), max_model_len=2048)
 
 

@@ -24,6 +24,8 @@ class Engine:
         allocator = Allocator(self.pool, self.spec.window, config.enable_prefix_caching)
         self.scheduler = Scheduler(allocator, self.sizing.step, self.spec.switch)
         self.statistics = self.scheduler.statistics
+        self._stepping = False
+        self._abandoned: list[Iterable[Sequence]] = []
 
     @property
     def busy(self) -> bool:
@@ -39,13 +41,24 @@ class Engine:
         sequence.finished = True
         self.scheduler.remove(sequence)
 
+    def abandon(self, sequences: Iterable[Sequence]) -> None:
+        """`remove`, for a finaliser: the collector may run one in the middle of a step, which then finishes first."""
+        self._abandoned.append(sequences)
+        while self._abandoned and not self._stepping:
+            for sequence in list(self._abandoned.pop()):
+                self.remove(sequence)
+
     def step(self) -> list[Sequence]:
         """Run one batch. Returns the sequences that were in it."""
+        self._stepping = True
         try:
             return self._step()
         except BaseException:  # such as Ctrl-C, which may land between any two updates of the books
             self._start_afresh([*self.scheduler.running, *self.scheduler.waiting])
             raise
+        finally:
+            self._stepping = False
+            self.abandon(())
 
     def _step(self) -> list[Sequence]:
         batch = self.scheduler.schedule()

@@ -52,6 +52,7 @@ class Context:
             source = "the KV cache has room for" if self.sizing.limited_by_cache else "the context is"
             raise RequestError(
                 f"the prompt is too long: it has {len(ids):,} tokens, and {source} {limit:,}, output included"
+                + self.sizing.cause
             )
         self.check_ids("the prompt", ids)
         self.check_ids("stop_token_ids", params.stop_token_ids)

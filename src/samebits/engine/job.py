@@ -53,5 +53,4 @@ def drive(
             yield output
     finally:
         with lock:
-            for sequence in (sequence for job in pending for sequence in job.sequences):
-                engine.remove(sequence)
+            engine.abandon(sequence for job in pending for sequence in job.sequences)

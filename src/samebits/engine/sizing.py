@@ -10,7 +10,7 @@ from samebits.errors import RequestError, ResourceError
 from samebits.memory import format_bytes
 from samebits.numerics import BLOCK
 from samebits.ops.interface import Ops
-from samebits.spec import ModelSpec
+from samebits.spec import ModelSpec, Rotary
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +22,15 @@ class Sizing:
     spare_pages: int
     max_length: int  # of a prompt and its output together
     limited_by_cache: bool  # neither the model nor the user set max_length, so it must not shape a result
+    cause: str = ""  # for the end of a message, if the limit would surprise
 
 
 def size_engine(spec: ModelSpec, ops: Ops, config: EngineConfig) -> Sizing:
     length = config.max_model_len or spec.max_length
+    dynamic = isinstance(spec.positions, Rotary) and spec.positions.dynamic and length >= spec.max_length
+    cause = "; past that, dynamic NTK scaling would change old keys" if dynamic else ""
     if length > spec.max_length:
-        raise RequestError(f"max_model_len is {length:,}, but the model's context is {spec.max_length:,} tokens")
+        raise RequestError(f"max_model_len is {length:,}, but the model's context is {spec.max_length:,} tokens{cause}")
     tokens = config.max_num_batched_tokens or ops.batch_tokens
     predictions = min(tokens, max(config.max_num_seqs, ops.logit_bytes // (4 * spec.vocab_size)))
     step = StepLimits(min(config.max_num_seqs, tokens), tokens, predictions, config.max_loras)
@@ -48,7 +51,7 @@ def size_engine(spec: ModelSpec, ops: Ops, config: EngineConfig) -> Sizing:
         spare = pages if ops.spare_cache_bytes is None else ops.spare_cache_bytes // page_bytes
 
     if pages >= pages_to_hold(length, spec.window):
-        return Sizing(step, pages, spare, length, False)
+        return Sizing(step, pages, spare, length, False, cause)
     fits = pages * BLOCK
     if config.max_model_len or not pages:
         raise ResourceError(
@@ -67,4 +70,4 @@ def _step_bytes(spec: ModelSpec, step: StepLimits) -> int:
         for layer in spec.layers
     )
     attention = 3 * (spec.heads + spec.kv_heads) * spec.head_size
-    return 4 * (2 * step.tokens * (widest + attention + 5 * spec.hidden_size) + 4 * step.predictions * spec.vocab_size)
+    return 4 * (2 * step.tokens * (widest + attention + 5 * spec.hidden_size) + 6 * step.predictions * spec.vocab_size)

@@ -10,6 +10,7 @@ import numpy as np
 from samebits import progress
 from samebits.errors import RequestError, check_integer
 from samebits.evaluation.scoring import LN2, exact_sum, perplexity_of, scores_of, scoring_request
+from samebits.inputs.fairseq_text import FairseqTokenizer
 from samebits.inputs.text import Tokenizer
 from samebits.llm import LLM
 from samebits.request import RequestOutput
@@ -58,11 +59,11 @@ class Perplexity:
         return -self.logprob / self.bytes / LN2
 
 
-def windows(length: int, window: int, stride: int) -> Iterator[Window]:
-    """Each token but the first is a target once. Each window, the last too, is as full as the text allows."""
-    scored = 1
+def windows(length: int, window: int, stride: int, lead: int = 1) -> Iterator[Window]:
+    """Each token after the first `lead` is a target once. Each window, the last too, is as full as the text allows."""
+    scored = lead
     while scored < length:
-        end = min(length, scored + (window if scored == 1 else stride))
+        end = min(length, max(window, lead) + 1 if scored == lead else scored + stride)
         yield Window(max(0, end - 1 - window), end, end - scored)
         scored = end
 
@@ -87,9 +88,10 @@ def perplexity(
     check_integer("window", window, 1, context)
     check_integer("stride", stride, 1, window)
 
-    start = [_start_token(llm.tokenizer)] if start_token else []
+    start = _start_tokens(llm.tokenizer) if start_token else []
+    lead = max(1, len(start))
     streams = [np.array(start + llm.tokenizer.encode(text, add_special_tokens=False), np.int32) for text in texts]
-    plans = [list(windows(len(stream), window, stride)) for stream in streams]
+    plans = [list(windows(len(stream), window, stride, lead)) for stream in streams]
     if not any(plans):
         raise RequestError("there is no token to score")
     results = llm.run(
@@ -108,7 +110,7 @@ def perplexity(
     parts, nothing = iter(scores), np.zeros(0, np.float32)
     return Perplexity(
         texts=[
-            ScoredText(stream[1:], np.concatenate([nothing, *itertools.islice(parts, len(plan))]))
+            ScoredText(stream[lead:], np.concatenate([nothing, *itertools.islice(parts, len(plan))]))
             for stream, plan in zip(streams, plans, strict=True)
         ],
         window=window,
@@ -121,8 +123,10 @@ def perplexity(
     )
 
 
-def _start_token(tokenizer: Tokenizer) -> int:
+def _start_tokens(tokenizer: Tokenizer) -> list[int]:
+    if isinstance(tokenizer, FairseqTokenizer):  # </s>, after <s> if it was trained with that
+        return tokenizer.encode("")
     for token in (tokenizer.inner.bos_token_id, tokenizer.inner.eos_token_id):
         if token is not None:
-            return token
+            return [token]
     raise RequestError("this tokenizer has no start or end token to put before a text; pass --no-start-token")

@@ -50,10 +50,7 @@ class Tokenizer:
         return max(map(len, self._backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode at character {error.start + 1}") from None
+        _check_unicode("the text", text)
         return self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -104,3 +101,11 @@ def _check_messages(messages: Any) -> None:
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise RequestError(f"message {number} must have a role and a content, both strings")
+        _check_unicode(f"message {number}", message["content"])
+
+
+def _check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{name} is not valid Unicode at character {error.start + 1}") from None

@@ -25,6 +25,7 @@ class _Options:
             raise CheckpointError(
                 f"the rope_scaling type {self.kind!r:.80} is not implemented; the choices are {', '.join(_SCHEMES)}"
             )
+        self.truncates = config.rope_parameters.get("truncate", True)  # null is false here, as in transformers
         self._outer_original = getattr(config, _ORIGINAL, None) if self.kind in _FROM_ORIGINAL else None
         if unknown := self.values.keys() - {*_SHARED_KEYS, *_SCHEMES[self.kind].keys.split()}:
             raise CheckpointError(f"the rope_scaling key {min(unknown)!r:.80} is not implemented for {self.kind}")
@@ -93,6 +94,10 @@ def _unscaled(frequencies: Sequence[float], _: _Options) -> Rotary:
     return Rotary(Waves(tuple(frequencies)))
 
 
+def _dynamic(frequencies: Sequence[float], _: _Options) -> Rotary:
+    return Rotary(Waves(tuple(frequencies)), dynamic=True)
+
+
 def _linear(frequencies: Sequence[float], options: _Options) -> Rotary:
     return Rotary(Waves(tuple(frequency / options.factor for frequency in frequencies)))
 
@@ -115,7 +120,7 @@ def _yarn(frequencies: Sequence[float], options: _Options) -> Rotary:
         return 1 + 0.1 * weight * numerics.ln(max(1, options.factor))
 
     first, last = index_with(options.number("beta_fast", 32)), index_with(options.number("beta_slow", 1))
-    if options.values.get("truncate", True):
+    if options.truncates:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
     shares = [(index - first) / (last - first or 0.001) for index in range(len(frequencies))]
@@ -155,7 +160,7 @@ class _Scheme(NamedTuple):
 _SCHEMES = {
     "default": _Scheme(_unscaled, ""),
     "linear": _Scheme(_linear, "factor"),
-    "dynamic": _Scheme(_unscaled, "factor"),  # it scales nothing up to max_position_embeddings, where the context ends
+    "dynamic": _Scheme(_dynamic, "factor"),  # it scales nothing up to max_position_embeddings, where the context ends
     "llama3": _Scheme(_llama3, "factor low_freq_factor high_freq_factor"),
     # "finetuned" matters only to a dynamic form of YaRN, which is another type.
     "yarn": _Scheme(_yarn, "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned"),

@@ -4,7 +4,7 @@ Ops do not run when called. They join the program that is being recorded, which 
 number of rows is read from memory at run time, so one program serves every batch that fits its capacity.
 
 Row i of a result depends on row i of the inputs alone, by arithmetic whose order is stated here and spelt out in
-tests/reference_ops.py. "Sum" means the row sum of docs/numerics.md. All arithmetic is float32.
+tests/reference_ops.py. "Sum" means the row sum of docs/promise.md. All arithmetic is float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -157,7 +157,7 @@ class Ops(Protocol):
         """x[index], of x's kind unless another is given."""
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
-        """An OPERAND."""
+        """An OPERAND. The norm's size is x's width."""
 
     def norm_in_place(self, x: Buffer, norm: Norm, first: int) -> None:
         """Normalise as many channels as the norm has weights, from channel `first` on."""

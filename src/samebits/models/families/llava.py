@@ -9,7 +9,7 @@ from samebits.checkpoints.source import Checkpoint, StoredTensors
 from samebits.errors import CheckpointError, check_integer
 from samebits.models.common import activation_named
 from samebits.models.description import describe
-from samebits.models.families import granite, llama, mistral, mixtral, phi, phi3, qwen2, qwen3, stablelm
+from samebits.models.families import granite, llama, ministral, mistral, mixtral, phi, phi3, qwen2, qwen3, stablelm
 from samebits.models.family import Config, Family, Stored, transformers_config
 from samebits.models.manifest import TOWER
 from samebits.models.tower_config import UNUSED, tower_weights, vision_spec
@@ -17,7 +17,7 @@ from samebits.spec import ModelSpec
 
 _TEXT = {
     module.FAMILY.model_type: module.FAMILY
-    for module in (llama, granite, mistral, mixtral, phi, phi3, qwen2, qwen3, stablelm)
+    for module in (llama, granite, ministral, mistral, mixtral, phi, phi3, qwen2, qwen3, stablelm)
 }
 
 

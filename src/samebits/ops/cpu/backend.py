@@ -166,6 +166,7 @@ class CpuOps:
         return out
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
+        assert norm.size == x.width
         out = self._scratch.buffer(x.rows, x.width, Kind.OPERAND)
         self._norm(x, norm, 0, out)
         return out
