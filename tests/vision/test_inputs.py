@@ -56,10 +56,16 @@ def test_every_kind_of_picture_reads_as_its_rgb_form(tmp_path, mode, kind):
     assert expected.pixels.std() > 20
 
 
-def test_16_bit_grey_is_scaled():
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_16_bit_grey_is_scaled(kind):
     grey = picture(0).convert("L")
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
-    assert prepare_image(encoded(deep), CROPPED) == prepare_image(grey, CROPPED)
+    assert prepare_image(encoded(deep, kind), CROPPED) == prepare_image(grey, CROPPED)
+
+
+def test_prompts_about_one_picture_hold_one_copy_of_it():
+    first, again, other = (prepare_image(encoded(picture(seed)), CROPPED) for seed in (0, 0, 1))
+    assert first.pixels is again.pixels and (first.pixels != other.pixels).any()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -18,6 +19,7 @@ MAX_SIDE = 8192
 MAX_ASPECT = 100  # of a picture that is enlarged whole and then cropped
 _MOST_LISTED = 50
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some of Pillow's others start programs
+_PIXELS: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()  # by digest, so prompts share one copy
 
 
 def check_present(paths: Iterable[Path]) -> None:
@@ -53,7 +55,8 @@ def prepare_image(source: Any, framing: Framing) -> Image:
         raise RequestError(f"{what} is damaged, or not one of {', '.join(_FORMATS)}") from None
     except Exception as error:  # each decoder has its own
         raise RequestError(f"{what} cannot be read: {getattr(error, 'strerror', '') or first_line(error)}") from None
-    return Image(hashlib.sha256(pixels.tobytes()).hexdigest(), framing, name, pixels)
+    digest = hashlib.sha256(pixels.tobytes()).hexdigest()
+    return Image(digest, framing, name, _PIXELS.setdefault(digest, pixels))
 
 
 def _frame(pillow: Any, picture: Any, framing: Framing) -> np.ndarray:
@@ -79,7 +82,8 @@ def _frame(pillow: Any, picture: Any, framing: Framing) -> np.ndarray:
 
 
 def _as_rgb(pillow: Any, picture: Any) -> Any:
-    if picture.mode.startswith("I;16"):  # Pillow would clip it to white
+    is_deep_pgm = (picture.mode, picture.format) == ("I", "PPM")  # 16 bits, which Pillow holds in 32
+    if picture.mode.startswith("I;16") or is_deep_pgm:  # Pillow would clip it to white
         picture = pillow.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     elif picture.mode in ("I", "F"):
         raise RequestError("has 32-bit pixels, whose range is not known: save it with 8 or 16 bits")
