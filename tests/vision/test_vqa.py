@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 
 from samebits import BeamSearchParams, SamebitsError
 from samebits.engine.engine import Engine
@@ -15,7 +16,7 @@ from samebits.evaluation.vqa import Answerer
 from samebits.routing.trace import read_trace
 from tests.evaluation.helpers import samebits
 from tests.support import DEVICE, greedy, load, tiny_folder
-from tests.vision.oracles import folder, picture
+from tests.vision.oracles import MoeLlava, folder, picture
 
 TEXTS = ["What is it?", "Which colour is the sky?", "Is there an apple?"]
 QUESTIONS = [{"question_id": f"{p}{t}", "image": f"{p}.png", "text": TEXTS[t]} for p in range(4) for t in range(3)]
@@ -117,6 +118,23 @@ def test_each_picture_is_encoded_and_prefilled_once_in_a_cache_too_small_for_all
     own = sum(len(request.prompt_token_ids) - shared + max_tokens - 1 for request in requests)
     assert llm.model.tower.encoded == 4 and llm.engine.statistics.computed_tokens <= 4 * shared + own
     assert 4 * shared > 640
+
+
+def test_the_trace_and_its_first_choices_are_the_oracles():
+    vqa("--trace", "trace.jsonl")
+    question, oracle, logits = QUESTIONS[-1], MoeLlava("qwen"), []
+    for layer in oracle.text.model.layers[::2]:
+        layer.mlp.deepspeed_moe.gate.wg.register_forward_hook(lambda _, inputs, output: logits.append(output[0]))
+    tokenizer = load(folder("qwen")).tokenizer
+    ids = tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": f"<image>\n{question['text']}"}]))
+    oracle.logprobs(ids, [picture(int(Path(question["image"]).stem))])
+    expected = torch.stack(logits, 1).topk(2).indices
+    assert routes("trace.jsonl")[question["question_id"]][: len(expected)] == expected.tolist()
+
+    options = "--request", question["question_id"], "--first-choice", "--tokens", "prompt", "--json"
+    layers = json.loads(samebits("routing", "stats", "trace.jsonl", *options))["layers"]
+    counts = [first.bincount(minlength=4).tolist() for first in expected[..., 0].T]
+    assert {layer["layer"]: layer["counts"] for layer in layers} == {0: counts[0], 2: counts[1]}
 
 
 def test_an_interrupted_run_resumes_with_its_trace(monkeypatch):
