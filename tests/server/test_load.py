@@ -1,6 +1,7 @@
 """Clients that leave, lag or crowd in, and an engine that dies."""
 
 import logging
+import time
 
 import pytest
 
@@ -118,3 +119,16 @@ def test_prompts_are_logged_only_on_request(wanted, caplog):
     with caplog.at_level(logging.INFO, "samebits"), threaded(settings={"log_prompts": wanted}) as server:
         reply = server.ask(COMPLETIONS, prompt="private\nwords")
     assert reply["id"] in caplog.text and ("private\\nwords" in caplog.text) == ("private" in caplog.text) == wanted
+
+
+@pytest.mark.slow
+def test_a_slow_reader_that_keeps_reading_gets_everything():
+    body = {"prompt": support.random_ids(3, 1500), "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}
+    with threaded(client_timeout=2) as server, server.open(COMPLETIONS, **body) as connection:
+        received = bytearray()
+        while b"[DONE]" not in received[-100:]:
+            piece = connection.recv(4096)
+            assert piece
+            received += piece
+            time.sleep(len(piece) / 200_000)
+    assert len(received) > 3 * 200_000  # so its one event took longer than the timeout

@@ -57,6 +57,8 @@ def picture(url):
         (COMPLETIONS, {"prompt": [[1], [400]]}, "prompt 1: the prompt has the token id 400"),
         (COMPLETIONS, {"prompt": "\ud800"}, "Unicode"),
         (COMPLETIONS, {"prompt": [1] * CONTEXT}, "too long"),
+        (COMPLETIONS, {"prompt": "a" * 2**20}, "characters cannot fit"),  # refused before it is tokenized
+        (CHAT, {"messages": [{"role": "user", "content": "a" * 2**20}]}, "characters cannot fit"),
         (COMPLETIONS, {"prompt": "a" * (2**21 + 1)}, "--max-prompt-size"),
         (COMPLETIONS, {"prompt": [1] * 2000, "n": 100, "echo": True, "logprobs": 20}, "--max-prompt-size"),
         (COMPLETIONS, {"prompt": ["a"] * 257}, "--max-prompts"),
@@ -76,6 +78,22 @@ def picture(url):
 def test_a_bad_field_is_named(server, path, body, words):
     valid = {COMPLETIONS: {"prompt": "a", "stream": True}, CHAT: {"messages": HELLO}}.get(path, {})
     assert words in refusal(server.post(path, **valid | body), 400)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"top_k": 2**31 - 1, "sample_index": 2**31 - 1, "n": 2},
+        {"temperature": 1e-320, "repetition_penalty": 1e-6, "logprobs": 3, "logit_bias": {"3": 10**400}},
+        {"temperature": 1e6, "min_p": 1, "top_p": 1e-320},
+        {"min_tokens": 2, "stop_token_ids": list(range(400)), "logprobs": 1},
+        {"stop": "\ud800", "cache_salt": "\ud800"},
+        {"prompt": "a" * 2**17, "truncate_prompt_tokens": 1, "echo": True, "logprobs": 1},
+        {**BEAMS, "n": 2, "length_penalty": -10, "min_tokens": 2, "stop_token_ids": list(range(398)), "logprobs": 0},
+    ],
+)
+def test_extreme_values_that_are_allowed_get_an_answer(server, body):
+    assert len(server.ask(COMPLETIONS, **{"prompt": "the", "max_tokens": 3} | body)["choices"]) == body.get("n", 1)
 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):

@@ -206,6 +206,12 @@ def test_a_model_without_a_tokenizer_takes_ids():
         assert "no tokenizer" in server.post(COMPLETIONS, prompt="text").json()["error"]["message"]
 
 
+def test_a_dense_model_has_no_routed_experts():
+    with threaded(support.load(support.tiny_folder("llama-plain"))) as server:
+        response = server.post(COMPLETIONS, prompt=[3, 4], return_routed_experts=True)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "return_routed_experts")
+
+
 @pytest.mark.parametrize("family", ["phi", "llava"])
 def test_pictures(family):
     def messages(data):

@@ -27,6 +27,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _INLINE_TOKENS = 256  # a larger piece of a stream is written on another thread, so that other streams go on
+_WRITE_BYTES = 1 << 16  # the timeout is for each write, so a large backlog does not count against a reader
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,13 @@ class Exchange(Response):
 
     async def _stream(self, ticket: Ticket, writer: Writer, send: Send) -> str:
         async def write(text: str, more: bool = True) -> None:
-            async with asyncio.timeout(self._settings.limits.client_timeout):
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            data = text.encode()
+            for start in range(0, len(data), _WRITE_BYTES):
+                end = start + _WRITE_BYTES
+                async with asyncio.timeout(self._settings.limits.client_timeout):
+                    await send(
+                        {"type": "http.response.body", "body": data[start:end], "more_body": more or end < len(data)}
+                    )
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:

@@ -41,6 +41,8 @@ def count_choices(body: Asked, limits: Limits) -> int:
 def prepare(body: Asked, served: Served, limits: Limits) -> list[ServerJob]:
     """A job for each prompt. This tokenizes, so it belongs neither on the event loop nor on the engine's thread."""
     params, llm, prompts = _sampling_params(body), served.llm, body.prompts
+    if params.return_routed_experts and not llm.context.has_experts:
+        raise RequestError("return_routed_experts needs a model with experts, and this one is dense")
     beams = _beam_params(body, params) if body.use_beam_search else None
     requests = []
     for index, prompt in enumerate(prompts):
@@ -73,15 +75,18 @@ def tokenize(body: TokenizeBody, served: Served, limits: Limits) -> list[int]:
     return ids
 
 
-def _encode(text: str, add_special_tokens: bool, served: Served, limits: Limits) -> list[int]:
+def _encode(text: str, add_special_tokens: bool, served: Served, limits: Limits, must_fit: bool = False) -> list[int]:
+    """With `must_fit`, a text that is far too long for the context is refused before it is tokenized."""
     limits.check("max_prompt_size", "the length of the text", len(text))
-    return served.tokenizer.encode(text, add_special_tokens)
+    tokenizer = served.tokenizer
+    return served.llm._encode(text, add_special_tokens) if must_fit else tokenizer.encode(text, add_special_tokens)
 
 
 def _request(prompt: Any, body: Asked, params: SamplingParams, served: Served, limits: Limits) -> Request:
     prompt, pictures = render(body, served.tokenizer) if isinstance(body, ChatBody) else (prompt, [])
     text = prompt if isinstance(prompt, str) else None
-    ids = _encode(text, body.add_special_tokens, served, limits) if text else list(prompt)
+    must_fit = not body.truncate_prompt_tokens
+    ids = _encode(text, body.add_special_tokens, served, limits, must_fit) if text else list(prompt)
     if body.truncate_prompt_tokens and pictures:
         raise RequestError("truncate_prompt_tokens is not implemented for prompts with pictures")
     if body.truncate_prompt_tokens and len(ids) > body.truncate_prompt_tokens:
