@@ -183,7 +183,7 @@ class LLM:
         if "prompt_token_ids" in fields:
             ids = _token_ids(fields["prompt_token_ids"])
         elif isinstance(text, str):
-            ids = self._encode(text, add_special_tokens=True)
+            ids = self.encode(text, add_special_tokens=True)
         else:
             raise RequestError(f"prompt must be a string, not {reprlib.repr(text)}")
         request = Request(ids, params, text, adapter=self.adapter(lora))
@@ -205,7 +205,7 @@ class LLM:
         """Apply the chat template, then tokenize and check. `images` are for markers that the text has already."""
         messages, parts = image_prompts.take_images(messages)
         text = self._tokenizer().render_chat(messages, **template_options)
-        ids = self._encode(text, add_special_tokens=False)
+        ids = self.encode(text, add_special_tokens=False)
         return self.request(
             {"prompt": text, "prompt_token_ids": ids, "multi_modal_data": {"image": [*images, *parts]}}, params, lora
         )
@@ -280,7 +280,8 @@ class LLM:
             raise RequestError(f"{self.name} has no tokenizer, so it takes prompt_token_ids and not text")
         return self.tokenizer
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Tokenize a prompt, unless it plainly cannot fit."""
         tokenizer, limit = self._tokenizer(), self.engine.sizing.max_length
         if not text:
             raise RequestError("the prompt is empty")

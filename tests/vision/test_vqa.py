@@ -11,6 +11,7 @@ import torch
 
 from samebits import BeamSearchParams, SamebitsError
 from samebits.engine.engine import Engine
+from samebits.engine.scheduler import Scheduler
 from samebits.evaluation import vqa_files
 from samebits.evaluation.vqa import Answerer
 from samebits.routing.trace import read_trace
@@ -106,18 +107,22 @@ def test_runs_order_batch_size_and_chunks_give_the_same_answers_and_routes(sampl
 
 @pytest.mark.parametrize("max_tokens", [1, 4])
 @pytest.mark.parametrize("options", [{}, {"max_num_batched_tokens": 100}, {"max_num_seqs": 2}])
-def test_each_picture_is_encoded_and_prefilled_once_in_a_cache_too_small_for_all(max_tokens, options):
-    llm, questions = (
-        load(folder("qwen"), kv_cache_tokens=640, **options),
-        vqa_files.read_questions(Path("questions.jsonl")),
-    )
+def test_each_picture_is_encoded_and_prefilled_once_in_a_cache_too_small_for_all(max_tokens, options, monkeypatch):
+    complete, rows = Scheduler.complete, []
+
+    def counting(scheduler, work):
+        sequence, start, end = work
+        rows.extend(min(end, one.end) - max(start, one.start) for one in sequence.images_in(start, end))
+        complete(scheduler, work)
+
+    monkeypatch.setattr(Scheduler, "complete", counting)
+    llm = load(folder("qwen"), kv_cache_tokens=384, **options)
+    questions = vqa_files.read_questions(Path("questions.jsonl"))
     with vqa_files.open_progress(Path("progress")) as progress:
         assert not Answerer(llm, Path("pictures"), progress, greedy(max_tokens)).answer(questions).failures
-    requests = [llm.chat_request(messages(question), greedy(1)) for question in QUESTIONS]
-    shared = requests[0].images[0].end
-    own = sum(len(request.prompt_token_ids) - shared + max_tokens - 1 for request in requests)
-    assert llm.model.tower.encoded == 4 and llm.engine.statistics.computed_tokens <= 4 * shared + own
-    assert 4 * shared > 640
+    start, end, _ = llm.chat_request(messages(QUESTIONS[0]), greedy(1)).images[0]
+    assert start + 4 * (end - start) > 384
+    assert llm.model.tower.encoded == 4 and sum(rows) == 4 * (end - start)
 
 
 def test_the_trace_and_its_first_choices_are_the_oracles():

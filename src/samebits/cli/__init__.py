@@ -9,6 +9,7 @@ import os
 import pkgutil
 import signal
 import sys
+import warnings
 
 import typer
 
@@ -28,6 +29,7 @@ def _overview() -> None:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would report that torch is absent, or a config odd
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; our own limit is lower
     logging.basicConfig(format="%(message)s")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial files are removed

@@ -99,6 +99,7 @@ class Scheduler:
         prefills = [work for work in self._work if work.sequence.rows - work.start >= _WORTH_WAITING]
         ready = (sequence for sequence in self.waiting if sequence.next_row < sequence.rows)
         adapters = {sequence.adapter for sequence in self.running} if self.waiting else set()
+        reserved = 0  # pages for those that wait to share, which would otherwise evict what later ones compute
         for sequence in list(islice(ready, 4 * self.limits.sequences)) if self._has_room() else ():
             if not self._has_room() or (len(self.running) >= self.limits.sequences and self._work):
                 return
@@ -109,10 +110,12 @@ class Scheduler:
                 return
             self._start(sequence)
             if any(self._will_share(sequence, work) for work in prefills):
+                reserved += -(-sequence.rows // self.allocator.block) - sequence.computed // self.allocator.block
                 self.allocator.stop(sequence)
                 continue
             # Room for the whole prompt, and for the next token of some of the others, avoids pre-empting it again.
-            if self._work and self.allocator.shortfall(sequence, sequence.rows) + len(self.running) // 4 > 0:
+            spare = reserved + len(self.running) // 4
+            if self._work and self.allocator.shortfall(sequence, sequence.rows) + spare > 0:
                 self.allocator.stop(sequence)
                 return
             del self.waiting[sequence]

@@ -79,7 +79,7 @@ def _encode(text: str, add_special_tokens: bool, served: Served, limits: Limits,
     """With `must_fit`, a text that is far too long for the context is refused before it is tokenized."""
     limits.check("max_prompt_size", "the length of the text", len(text))
     tokenizer = served.tokenizer
-    return served.llm._encode(text, add_special_tokens) if must_fit else tokenizer.encode(text, add_special_tokens)
+    return served.llm.encode(text, add_special_tokens) if must_fit else tokenizer.encode(text, add_special_tokens)
 
 
 def _request(prompt: Any, body: Asked, params: SamplingParams, served: Served, limits: Limits) -> Request:
