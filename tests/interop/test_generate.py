@@ -29,7 +29,7 @@ from tests.interop.patched import (
     with_oracle,
 )
 from tests.models.oracles import FIRST_HUB_TINY
-from tests.support import DEVICE, as_prompts, load, save
+from tests.support import as_prompts, load, save
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*will run in torch", "ignore:Using the model-agnostic", "ignore:Unfeasible"
@@ -81,7 +81,7 @@ OPTIONS = [
     {"generation_config": hf.GenerationConfig(max_new_tokens=7, repetition_penalty=1.4)},
     {
         "max_new_tokens": 8,
-        "logits_processor": [hf.MinLengthLogitsProcessor(9, END, DEVICE["device"])],
+        "logits_processor": [hf.MinLengthLogitsProcessor(9, END)],
         "sequence_bias": [[[END], 9.0]],
     },
     {"stopping_criteria": [hf.MaxLengthCriteria(72)], "eos_token_id": ENDS},
@@ -99,6 +99,11 @@ def test_each_row_gets_what_transformers_gives_it_alone(models, options, beams):
     ):  # transformers sizes its beams by max_length
         options["max_length"] = 72
     expected = one_by_one(oracle, PROMPTS, **options)
+    if "logits_processor" in options:  # a caller's processor lives on its model's device
+        options["logits_processor"] = copy.deepcopy(options["logits_processor"])
+        for processor in options["logits_processor"]:
+            if torch.is_tensor(getattr(processor, "eos_token_id", None)):
+                processor.eos_token_id = processor.eos_token_id.to(model.device)
     assert new_tokens(model, PROMPTS, **options) == expected
     assert new_tokens(model, PROMPTS, "right", **options, **RECORDED) == expected
 
