@@ -50,9 +50,13 @@ def test_the_openai_client(server, adapter):
     assert len(digests) == 2
     assert client.chat.completions.create(model="tiny", messages=[*HELLO, choice.message, *HELLO], **params).choices
 
-    whole = client.completions.create(model="tiny", prompt="the", **params).choices[0].text
-    chunks = client.completions.create(model="tiny", prompt="the", stream=True, **params)
-    assert "".join(chunk.choices[0].text for chunk in chunks) == whole
+    request = {"model": "tiny", "prompt": "the", "logprobs": 1, **params}
+    whole = client.completions.create(**request).choices[0]
+    pieces = [chunk.choices[0] for chunk in client.completions.create(**request, stream=True)]
+    assert "".join(piece.text for piece in pieces) == whole.text and len(whole.logprobs.text_offset) > 1
+    for name in ("text_offset", "token_logprobs", "tokens"):
+        joined = [value for piece in pieces if piece.logprobs for value in getattr(piece.logprobs, name)]
+        assert joined == getattr(whole.logprobs, name)
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(model="tiny", messages=HELLO, response_format={"type": "json_object"})
     assert refusal.value.param == "response_format"
